@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from .secrets import flags_only, redacted
+
 NEEDED = ("transformers", "accelerate", "datasets", "matplotlib")
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise SystemExit(f"error: {message}")
+        raise SystemExit(f"error: {redacted(flags_only(message))}")
 
 
 def positive(text: str) -> int:

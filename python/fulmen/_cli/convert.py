@@ -87,9 +87,7 @@ def run(options: Namespace) -> None:
         "the data's checksum": corpus.fingerprint(),
     }
     with engine.main_process_first(local=False), one_line(f"cannot write to {out}"):
-        folder.check_settings(out, settings)
-        if engine.should_save:
-            folder.write_json(out / folder.SETTINGS, settings)
+        folder.claim(out, settings, engine.should_save)
 
     if not folder.is_finished(out):
         repeats = None if options.no_repeats else reach
@@ -106,8 +104,10 @@ def run(options: Namespace) -> None:
         if conversion.takes_part:
             conversion.finish(tokenizer)
     if engine.should_save:
+        with one_line(f"cannot use the finished run in {out}"):
+            folder.check_result(out)
         shutil.rmtree(work, ignore_errors=True)
-        print(report.summary(folder.read_json(out / "report.json")))
+        print(report.summary(folder.read_json(out / folder.REPORT)))
         print(f"Wrote the model, report.json and report.png to {out}")
 
 
@@ -215,4 +215,5 @@ class _Conversion:
             return
         tokenizer.save_pretrained(result)
         report.write(result, results | {"training": self.logs})
-        folder.publish(result, self.options.out)
+        with one_line(f"cannot write to {self.options.out}"):
+            folder.publish(result, self.options.out)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .secrets import redacted
+
 
 @contextmanager
 def one_line(what: str) -> Iterator[None]:
@@ -10,4 +12,4 @@ def one_line(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # each library has errors of its own
         reason = " ".join(str(error).strip().partition("\n")[0].split()).removeprefix("fulmen.hf: ")
-        raise SystemExit(f"error: {what}: {reason or type(error).__name__}") from None
+        raise SystemExit(redacted(f"error: {what}: {reason or type(error).__name__}")) from None

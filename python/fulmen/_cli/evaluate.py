@@ -38,8 +38,7 @@ def run(options: Namespace) -> None:
     for path in filter(None, folders):
         with one_line(f"cannot write to {path}"):
             path.mkdir(parents=True, exist_ok=True)
-            if (path / folder.SETTINGS).exists():
-                raise ValueError("it holds the report of fulmen convert")
+            folder.check_report_may_be_written(path)
     for topk, path in zip(choices, folders, strict=True):
         indexers.topk = topk
         results = report.measure(model, batches)

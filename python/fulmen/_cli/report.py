@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 from .. import hf
 from ..hf._evaluate import KINDS, PARTS
-from .folder import write_json
+from .folder import PICTURE, REPORT, write_json
 
 
 def measure(model: Any, batches: list[Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def summary(report: dict[str, Any]) -> str:
 def write(folder: Path, report: dict[str, Any]) -> None:
     from matplotlib.figure import Figure  # not before, to keep its memory out of the training
 
-    write_json(folder / "report.json", report)
+    write_json(folder / REPORT, report)
     figure = Figure(figsize=(14, 4.2), layout="constrained")
     figure.suptitle(f"The top {report['topk']} of {report['tokens']} keys")
     recall, perplexity, retrieval = figure.subplots(1, 3)
@@ -67,4 +67,4 @@ def write(folder: Path, report: dict[str, Any]) -> None:
         title="Retrieval: loss on a repeated passage", xlabel="distance in tokens", ylim=0
     )
     retrieval.legend()
-    figure.savefig(folder / "report.png", dpi=110)
+    figure.savefig(folder / PICTURE, dpi=110)
