@@ -49,7 +49,8 @@ def files(*suffixes: str) -> list[str]:
 def joined_bindings() -> str:
     """torch_ext as one source, because most of each file's time goes into PyTorch's headers."""
     path = Path("build/bindings.cpp")
-    text = "".join(f'#include "{name}"\n' for name in sorted(glob("torch_ext/*.cpp")))
+    names = sorted(glob("torch_ext/*.cpp") + glob("torch_ext/autograd/*.cpp"))
+    text = "".join(f'#include "{name}"\n' for name in names)
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)

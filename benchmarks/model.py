@@ -27,7 +27,7 @@ def step(on_reference: bool) -> tuple[float, float, float]:
     indexers = fulmen.hf.attach(model)
     optimizer = torch.optim.AdamW(indexers.parameters())
     if on_reference:
-        vars(fulmen.nn._attention)["indexer_kl_loss"] = fulmen.reference.indexer_kl_loss
+        vars(fulmen.nn._training)["indexer_kl_loss"] = fulmen.reference.indexer_kl_loss
     start = time.perf_counter()
     model(torch.randint(model.config.vocab_size, (1, TOKENS)), use_cache=False)
     assert indexers.loss is not None

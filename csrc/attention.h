@@ -6,8 +6,7 @@
 namespace fulmen {
 
 // The forward pass writes `out` and `lse`. The backward pass runs when `grad_out` is given, and
-// writes the four gradients. It reads `out` and `lse` too, which listed keys may lack. All results
-// are contiguous.
+// writes the four gradients. It reads `out` and `lse` too. All results are contiguous.
 struct AttentionParams : Mask {
   int64_t heads = 0, kv_heads = 0, dim = 0, value_dim = 0;
   View q, k, v;  // [B,Sq,Ha,Da], [B,Sk,Hkv,Da], [B,Sk,Hkv,Dv]

@@ -1,4 +1,4 @@
-"""Trains one indexer under data, tensor and context parallelism, beside a single process.
+"""Trains one indexer under tensor and context parallelism, beside a single process.
 
     torchrun --nproc-per-node 2 examples/distributed_warm_up.py
 
@@ -19,18 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 HIDDEN, HEADS, HEAD_DIM = 64, 6, 16
 SCALE = HEAD_DIM**-0.5
-SCHEMES = ("single", "data", "tensor", "context")
+SCHEMES = ("single", "tensor", "context")
 
 
 def loss_under(scheme: str, indexer: nn.Module, x: Tensor, qk: Tensor) -> tuple[Tensor, Tensor]:
     """The loss to differentiate on this rank, and the whole batch's."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    if scheme == "data":
-        x, qk = x.chunk(ranks)[rank], qk.chunk(ranks)[rank]
-        loss = fulmen.indexer_kl_loss(*indexer(x), *qk.unbind(2), attn_scale=SCALE)
-        total = loss.detach().clone()
-        dist.all_reduce(total)
-        return loss, total / ranks
     if scheme == "context":
         context = ContextParallel(x.shape[1], layout="zigzag")
         q, k, w = indexer(context.shard(x), positions=context.positions(x.device))
@@ -48,12 +42,12 @@ def train(scheme: str, tokens: int, steps: int, device: torch.device) -> list[fl
     torch.manual_seed(0)  # every rank makes the same batch, and takes its part
     teacher = torch.randn(HIDDEN, 2 * HEADS * HEAD_DIM).to(device) / 6
     indexer: nn.Module = fulmen.nn.LightningIndexer(HIDDEN, 4, 32, rope_dim=8).to(device)
-    if scheme in ("data", "context"):
+    if scheme == "context":
         indexer = DistributedDataParallel(indexer)
     optimizer = torch.optim.AdamW(indexer.parameters(), 5e-3)
     curve = []
     for _ in range(steps):
-        x = torch.randn(dist.get_world_size(), tokens, HIDDEN).to(device)
+        x = torch.randn(2, tokens, HIDDEN).to(device)
         qk = (x @ teacher).unflatten(-1, (2, HEADS, HEAD_DIM))
         own, whole = loss_under(scheme, indexer, x, qk)
         own.backward()

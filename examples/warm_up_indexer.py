@@ -42,7 +42,7 @@ def main() -> None:
     draw(options.out / "warm_up.png", losses, attention[0], selected[0].long(), x.layer)
     print(f"Recall of the top {options.topk} of {options.tokens} keys, on held-out text:")
     for name, value in report.items():
-        print(f"  {name:<10}{value:.3f}")
+        print(f"  {name:<10}" + ("no query had to choose" if value is None else f"{value:.3f}"))
     print(f"Wrote report.json and warm_up.png to {options.out}")
 
 

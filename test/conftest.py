@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 # then change with the order of the tests, and with any edit.
 providers.is_local_module_file = lambda path: False
 
-# A cached graph would skip the tracing under test, and may name an older build's private operators.
+# A cached graph would skip the tracing under test.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 # Deterministic mode refuses cuBLAS without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -19,6 +19,7 @@ class Sample:
     differentiable: int = 3  # how many leading arguments
     second_derivative: bool = False
     is_smooth: bool = True  # or else its gradient is not its derivative
+    is_composite: bool = False  # of PyTorch's operators, so it has forward mode and no products
     operands: tuple = (0, 1)  # the arguments that autocast narrows
 
     def __str__(self):
@@ -103,6 +104,22 @@ def ranged_attention(length, dtype):
     return arguments[:3], options | ranged(length, dtype)[1]
 
 
+def in_both(make):
+    """The listed keys that lie in a range, which leaves each row a key."""
+
+    def masked(length, dtype):
+        arguments, options = make(length, dtype)
+        ranges = torch.stack([torch.arange(length) % 2, length - torch.arange(length) % 3], 1)
+        return arguments, options | {"key_range": ranges}
+
+    return masked
+
+
+def two_branches(length, dtype):
+    outs, lse = torch.randn(2, 2, length, 3, 4).to(dtype), torch.randn(2, 2, 3, length)
+    return [t.clone() for pair in zip(outs, lse.to(wide(dtype)), strict=True) for t in pair], {}
+
+
 def cann_bsnd(length, dtype):
     q, k, w, target = with_target(length, dtype)[0]
     lse = torch.rand(2, 1, length, dtype=wide(dtype)) + 2
@@ -183,6 +200,11 @@ SAMPLES = [
     Sample("indexer_kl_loss_from_target", "indices", with_listed_target, second_derivative=True),
     Sample("indexer_lse", "indices", with_indices(indexer)),
     Sample("sparse_attention", "sink", attention, {"scale": 0.4}, operands=(0, 1, 2)),
+    Sample("sparse_attention", "both", in_both(attention), {"scale": 0.4}, operands=(0, 1, 2)),
+    Sample(
+        "indexer_kl_loss_from_target", "both", in_both(with_listed_target), second_derivative=True
+    ),
+    Sample("merge_attention", "two", two_branches, {}, 4, True, is_composite=True, operands=(0, 2)),
     Sample("attention", "causal", dense_attention, {"scale": 0.4}, operands=(0, 1, 2)),
     Sample("attention", "ranged", ranged_attention, {"scale": 0.4}, operands=(0, 1, 2)),
     Sample(

@@ -9,7 +9,14 @@ import torch
 from operator_table import SAMPLES
 from support import as_tuple, assert_close, indexer_inputs, teacher_inputs
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 
 pytestmark = [pytest.mark.backends("cpu", "cuda"), pytest.mark.usefixtures("backend")]
@@ -58,7 +65,7 @@ def test_any_placement(group, name):
         return [draw.choice([Replicate(), *map(Shard, range(t.dim()))]) for _ in range(mesh.ndim)]
 
     draw = random.Random(0)
-    for place in [along(0, 1), along(1, 1), anyhow]:
+    for place in [along(0, 1), along(1, 1), along(2, 0), anyhow]:
         compare(sample.function, *call, place)
 
 
@@ -93,6 +100,44 @@ def test_the_usual_placements_move_nothing(group):
         ]
     assert traffic.get_total_counts() == 0
     assert [r.placements for r in results] == [(Shard(0),), (Shard(1),), (Partial(),)]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (3, 3), (4, 1)])
+@pytest.mark.parametrize("stage", ["warmup", "sparse"])
+def test_a_layers_heads_stay_sharded(group, heads, kv_heads, stage):
+    mesh, x = mesh_of(group), torch.randn(2, 12, 16).double()
+    q, k = teacher_inputs(2, 12, 12, heads, kv_heads, 8, torch.float64)
+    indexer = fulmen.nn.LightningIndexer(16, 2, 8, hadamard=True)
+    layer = fulmen.nn.SparseAttention(indexer, 6, stage=stage, block_size=heads - 2).double()
+
+    def run(layer, x, *leaves):
+        q, k, v, sink = (t.requires_grad_() for t in leaves)
+        result = layer(x, q, k, v, sink=sink, scale=0.3, with_recall=heads == 3)
+        torch.autograd.backward([result.out, result.loss], [result.out.detach(), None])
+        return [result.out, result.loss, *(t.grad for t in (*leaves, *layer.parameters()))]
+
+    whole = x, q, k, k.flip(-1), torch.randn(heads).double()
+    of_keys = Replicate() if kv_heads == 1 else Shard(2)
+    placements = Replicate(), Shard(2), of_keys, of_keys, Shard(0)
+    sharded = [distribute_tensor(t, mesh, [p]) for t, p in zip(whole, placements, strict=True)]
+    expected = run(layer, *whole)
+    layer.zero_grad()
+    with CommDebugMode() as traffic:
+        actual = run(distribute_module(layer, mesh), *sharded)
+    assert heads == 3 or not any("gather" in str(op) for op in traffic.get_comm_counts())
+    assert actual[0].placements == actual[2].placements == (Shard(2),)
+    assert_close([t.full_tensor() for t in actual], expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_mesh_serves_as_a_group(group):
+    index, teacher = indexer_inputs(1, 8, 8, 3, 4), teacher_inputs(1, 8, 8, 4, 2, 4)
+    own = [t.chunk(2, 2)[group.rank()] for t in teacher]
+    for loss in (fulmen.indexer_kl_loss, fulmen.distributed.indexer_kl_loss_by_rows):
+        actual = loss(*index, *own, attn_scale=1, head_group=mesh_of(group))
+        assert_close(actual, fulmen.indexer_kl_loss(*index, *teacher, attn_scale=1))
+    assert fulmen.distributed.ContextParallel(8, group=mesh_of(group)).size == 2
 
 
 @pytest.mark.ranks(2)

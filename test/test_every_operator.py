@@ -3,6 +3,7 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import fulmen
@@ -19,7 +20,8 @@ from support import (
     run_with_gradients,
 )
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
@@ -101,6 +103,40 @@ def test_three_lengths_compile_once(sample):
         call = sample.call(length)
         with torch.compiler.set_stance(stance):
             assert_close(run(sample, compiled, *call), run(sample, sample.function, *call))
+
+
+@differentiable
+def test_compiled_autograd(sample):
+    torch.compiler.reset()
+    compiler = torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for length, stance in [(7, "default"), (11, "fail_on_recompile")]:
+        call = sample.call(length)
+        expected = run(sample, sample.function, *call)
+        with torch._dynamo.compiled_autograd._enable(compiler), torch.compiler.set_stance(stance):
+            assert_close(run(sample, sample.function, *call), expected)
+
+
+@differentiable
+def test_a_selective_checkpoint_runs_it_once(sample):
+    arguments, options = sample.call()
+    saved = [] if sample.is_composite else fulmen.ops_to_save(sample.function)
+    calls = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.extend([op] if op in saved else [])
+            return op(*args, **kwargs or {})
+
+    def function(*arguments, **options):
+        return [r.sin() for r in as_tuple(sample.function(*arguments, **options))]
+
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+    with Count():
+        expected = run(sample, function, arguments, options)
+        once, calls[:] = list(calls), []
+        wrapped = partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+        assert_same_bits(run(sample, wrapped, arguments, options), expected)
+    assert calls == once and bool(once) != sample.is_composite
 
 
 @every_sample
@@ -201,6 +237,9 @@ def test_func_grad_of_grad_is_right_or_raises(sample):
 def test_forward_mode_raises(sample):
     arguments, options = sample.call(grad=False)
     scalar, first = scalar_function(sample, sample.function, arguments, options), arguments[0]
+    if sample.is_composite:
+        expected = (torch.func.grad(scalar)(first) * first).sum()
+        return assert_close(torch.func.jvp(scalar, (first,), (first,))[1], expected)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(scalar, (first,), (first,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
@@ -248,7 +287,8 @@ def test_a_nan_shows(sample):
 def test_flops_are_counted(sample):
     with FlopCounterMode(display=False) as counter:
         run(sample, sample.function, *sample.call())
-    assert (counter.get_total_flops() > 0) == (sample.name not in ("feeds_repeat", "fake_quantize"))
+    has_none = sample.is_composite or sample.name in ("feeds_repeat", "fake_quantize")
+    assert (counter.get_total_flops() == 0) == has_none
 
 
 @every_sample

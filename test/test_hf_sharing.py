@@ -36,7 +36,7 @@ def test_a_layer_that_reuses_a_selection_teaches_only_under_distill_shared(
         calls.append((arguments, options))
         return fulmen.indexer_kl_loss(*arguments, **options)
 
-    monkeypatch.setattr(fulmen.nn._attention, "indexer_kl_loss", loss)
+    monkeypatch.setattr(fulmen.nn._training, "indexer_kl_loss", loss)
     indexers.distill_shared = True
     model(ids)
     (own, _), (shared, options), _ = calls

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 NAMES = sorted(
     name.removeprefix("fulmen::")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("fulmen::") and name != "fulmen::_instruction_set"
+    if name.startswith("fulmen::")
+    and name not in ("fulmen::_instruction_set", "fulmen::_replicated")
 )
 CLEAN_ERRORS = (RuntimeError, IndexError, ValueError, MemoryError)
 

@@ -117,3 +117,40 @@ def test_offsets_that_are_no_tensor(name):
     options = {"cu_seqlens_q": torch.tensor([0, 4])} | {name: [0, 4]}
     with pytest.raises(TypeError, match=f"key_ranges: {name} should be a tensor, got list"):
         key_ranges(4, **options)
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 7), min_size=1, max_size=4), min_size=1, max_size=3),
+    st.sampled_from([{}, {"window": 2}, {"causal": False}, {"compress_ratio": 2, "window": 2}]),
+)
+def test_a_batch_of_packed_rows(rows, options):
+    length = max(map(sum, rows)) + 1
+    positions, documents = torch.full((2, len(rows), length), -1)
+    expected = []
+    for b, sizes in enumerate(rows):
+        positions[b, : sum(sizes)] = torch.cat([torch.arange(n) for n in sizes])
+        documents[b, : sum(sizes)] = (torch.arange(len(sizes)) % 2).repeat_interleave(
+            torch.tensor(sizes)
+        )
+        bounds = torch.tensor([0, *sizes]).cumsum(0)
+        expected.append(key_ranges(length, cu_seqlens_q=bounds, **options))
+    expected, is_real = torch.stack(expected), positions >= 0
+    for ids in ({"position_ids": positions}, {"document_ids": documents}):
+        ranges = key_ranges(**ids, **options)
+        assert ranges.dtype == torch.int32 and torch.equal(ranges[is_real], expected[is_real])
+        assert not ranges[~is_real].diff().any()
+
+
+def test_ids_compile_and_are_checked():
+    ids = torch.tensor([[5, 6, 6, 2, 0, 0]])
+    compiled = torch.compile(key_ranges, fullgraph=True, backend="aot_eager")
+    assert compiled(6, position_ids=ids)[0, :, 0].tolist() == [0, 0, 0, 3, 4, 5]
+    for message, options in {
+        "should come without": {"position_ids": ids, "document_ids": ids},
+        "should be integers of shape .B, 5.": {"seqlen_q": 5, "document_ids": ids},
+        "got torch.float32": {"position_ids": ids.float()},
+        "should be a tensor, got list": {"position_ids": [0, 1]},
+        "seqlen_q, position_ids or document_ids should be given": {},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            key_ranges(**options)

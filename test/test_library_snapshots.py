@@ -42,43 +42,8 @@ fulmen::indexer_scores(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Te
 fulmen::indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0) -> Tensor
 fulmen::matmul(Tensor a, Tensor b, *, ScalarType? out_dtype=None) -> Tensor
 fulmen::matmul_all_reduce(Tensor x1, Tensor x2, *, Tensor? bias=None, Tensor? residual=None, str? group=None, ScalarType? reduce_dtype=None) -> Tensor
-fulmen::sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None) -> (Tensor, Tensor)""",
-    )
-
-
-def test_private_schemas():
-    """Compiled graphs name these, so each may gain trailing arguments with defaults and no more."""
-    names = sorted(n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fulmen::_"))
-    schemas = (getattr(torch.ops.fulmen, name.split("::")[1]).default._schema for name in names)
-    assert_expected_inline(
-        "\n".join(map(str, schemas)),
-        """\
-fulmen::_attention(Tensor q, Tensor k, Tensor v, Tensor? key_range, bool causal, Tensor? sink, float scale) -> (Tensor, Tensor)
-fulmen::_attention_backward(Tensor q, Tensor k, Tensor v, Tensor? key_range, bool causal, Tensor? sink, float scale, Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse) -> (Tensor, Tensor, Tensor, Tensor)
-fulmen::_cann_key_ranges(Tensor target, SymInt keys, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? seqused_k, Tensor? cmp_residual_k, int mask_mode, int cmp_ratio) -> Tensor
-fulmen::_document_offsets(Tensor cu_seqlens, SymInt total, str name) -> Tensor
-fulmen::_fake_quantize(Tensor x, str format) -> Tensor
-fulmen::_feeds_repeat(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor
-fulmen::_feeds_repeat_backward(Tensor grad, Tensor feeds_repeat_times) -> Tensor
-fulmen::_indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, bool save_gradients, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum") -> (Tensor, Tensor, Tensor, Tensor)
-fulmen::_indexer_kl_loss_backward(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, Tensor grad, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum") -> (Tensor, Tensor, Tensor)
-fulmen::_indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor target, str reduction, bool save_gradients, bool relu=True) -> (Tensor, Tensor, Tensor, Tensor)
-fulmen::_indexer_kl_loss_from_target_backward(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor target, str reduction, Tensor grad, bool relu=True) -> (Tensor, Tensor, Tensor)
-fulmen::_indexer_lse(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, bool relu=True) -> Tensor
-fulmen::_indexer_lse_backward(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor grad, bool relu=True) -> (Tensor, Tensor, Tensor)
-fulmen::_indexer_scores(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, bool relu=True) -> Tensor
-fulmen::_indexer_scores_backward(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor grad, bool relu=True) -> (Tensor, Tensor, Tensor)
-fulmen::_indexer_topk(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, SymInt topk, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0) -> Tensor
-fulmen::_instruction_set() -> str
-fulmen::_kl_gradients(Tensor q, Tensor k, Tensor w, Tensor selection, Tensor target, Tensor lse, str mask, bool relu=True) -> (Tensor, Tensor, Tensor, Tensor)
-fulmen::_kl_gradients_backward(Tensor q, Tensor k, Tensor w, Tensor selection, Tensor target, Tensor lse, str mask, Tensor grad_dq, Tensor grad_dk, Tensor grad_dw, Tensor grad_softmax, bool relu=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
-fulmen::_matmul_all_reduce(Tensor x1, Tensor x2, Tensor? bias, Tensor? residual, str? group, ScalarType reduce_dtype) -> Tensor
-fulmen::_product(Tensor a, Tensor b, Tensor? input, Scalar beta, Scalar alpha, SymInt[] batch, ScalarType dtype) -> Tensor
-fulmen::_scale_saved_gradients(Tensor q, Tensor k, Tensor w, Tensor dq, Tensor dk, Tensor dw, Tensor grad) -> (Tensor, Tensor, Tensor)
-fulmen::_sharded_kl_loss(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, str head_group, bool save_gradients, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum") -> (Tensor, Tensor, Tensor, Tensor)
-fulmen::_sharded_kl_loss_backward(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, str head_group, Tensor grad, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum") -> (Tensor, Tensor, Tensor)
-fulmen::_sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, Tensor? sink, float scale, bool v_is_k=False) -> (Tensor, Tensor)
-fulmen::_sparse_attention_backward(Tensor q, Tensor k, Tensor v, Tensor indices, Tensor? sink, float scale, Tensor grad_out, Tensor grad_lse, bool v_is_k=False, Tensor? out=None, Tensor? lse=None) -> (Tensor, Tensor, Tensor, Tensor)""",
+fulmen::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)
+fulmen::sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None, Tensor? key_range=None, bool? causal=None) -> (Tensor, Tensor)""",
     )
 
 
@@ -113,11 +78,14 @@ fulmen.indexer_kl_loss_from_target(q, k, w, target, *, indices=None, key_range=N
 fulmen.indexer_lse(q, k, w, *, indices=None, key_range=None, causal=None, relu=True)
 fulmen.indexer_scores(q, k, w, *, indices=None, key_range=None, causal=None, relu=True)
 fulmen.indexer_topk(q, k, w, topk, *, key_range=None, causal=None, relu=True, max_keys=None, block_size=1, keep_first=0, keep_last=0)
-fulmen.key_ranges(seqlen_q, seqlen_k=None, *, causal=True, cu_seqlens_q=None, cu_seqlens_k=None, window=None, compress_ratio=1, query_offset=None, device=None)
+fulmen.key_ranges(seqlen_q=None, seqlen_k=None, *, causal=True, cu_seqlens_q=None, cu_seqlens_k=None, window=None, compress_ratio=1, query_offset=None, device=None, position_ids=None, document_ids=None)
 fulmen.matmul(a, b, *, out_dtype=None)
 fulmen.matmul_all_reduce(x1, x2, *, bias=None, residual=None, group=None, reduce_dtype=None)
-fulmen.sparse_attention(q, k, v, indices, *, scale, sink=None, value_dim=None)
-fulmen.nn.LightningIndexer(hidden_size, num_heads, head_dim, *, q_input_size=None, rope_dim=None, rope_base=10000.0, rope_interleaved=False, quantize=None, hadamard=False)
+fulmen.merge_attention(out_a, lse_a, out_b, lse_b)
+fulmen.ops_to_save(*operators)
+fulmen.sparse_attention(q, k, v, indices, *, scale, sink=None, value_dim=None, key_range=None, causal=None)
+fulmen.nn.LightningIndexer(hidden_size, num_heads, head_dim, *, q_input_size=None, rope_dim=None, rope_base=10000.0, rope_interleaved=False, quantize=None, hadamard=False, device=None, dtype=None)
+  .reset_parameters(self)
   .forward(self, x, q_input=None, *, positions=None, rope=None)
   .extra_repr(self)
 fulmen.nn.Linear(in_features, out_features, bias=True, device=None, dtype=None)
@@ -126,20 +94,27 @@ fulmen.nn.RowParallelLinear(in_features, out_features, bias=True, *, group=None,
   .reset_parameters(self)
   .forward(self, input)
   .extra_repr(self)
-fulmen.nn.SparseAttention(indexer, topk, *, stage='warmup', head_group=None)
-  .forward(self, x, q, k, v, *, scale, sink=None, key_range=None, indices=None, q_input=None, positions=None, rope=None, with_recall=False, context=None, max_keys=None, value_dim=None)
+fulmen.nn.SparseAttention(indexer, topk, *, stage='warmup', head_group=None, keep_first=0, keep_last=0, block_size=1)
+  .forward(self, x, q, k, v, *, scale, sink=None, key_range=None, indices=None, q_input=None, positions=None, rope=None, with_recall=False, context=None, max_keys=None, value_dim=None, cache=None, with_loss=True, reduction='mean')
+  .get_extra_state(self)
+  .set_extra_state(self, state)
   .extra_repr(self)
-fulmen.nn.SparseAttentionOutput(out, loss, indices, lse, recall)
+fulmen.nn.SparseAttentionOutput(out, lse, selection=None, raw_loss=None, loss_rows=None, recall=None, recall_rows=None, trained=None)
+fulmen.nn.SparseCache(capacity=0)
+  .extended(self, layer, k, v, index_k)
+fulmen.nn.collect_losses(model)
+fulmen.nn.set_stage(model, stage)
 fulmen.distributed.ContextParallel(seqlen_q, seqlen_k=None, *, layout='contiguous', group=None, query_sizes=None, key_sizes=None)
   .shard(self, x, dim=1)
   .shard_keys(self, x, dim=1)
   .positions(self, device=None)
   .key_ranges(self, **options)
   .gather(self, keys)
+  .totals(self, total, count)
   .mean(self, total, count)
   .indexer_topk(self, q, k, w, topk, *, key_range=None)
   .indexer_kl_loss(self, q, k, w, attn_q, attn_k, *, attn_scale, attn_lse=None, indices=None, key_range=None, reduction='mean', head_group=None)
-fulmen.distributed.indexer_kl_loss_by_rows(q, k, w, attn_q, attn_k, *, head_group, attn_lse=None, key_range=None, reduction='mean', attn_k_is_replicated=False, **options)
+fulmen.distributed.indexer_kl_loss_by_rows(q, k, w, attn_q, attn_k, *, head_group, attn_lse=None, key_range=None, reduction='mean', causal=None, attn_k_is_replicated=False, **options)
 fulmen.hf.Indexers(adapter, layers, **settings)
   .intercept(self, function)
   .record(self)

@@ -39,6 +39,35 @@ def test_against_complex_rotation(interleaved):
         assert_close(module(x, rope=(given.cos(), given.sin())), expected)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_table_may_hold_each_angle_twice_in_either_order(interleaved):
+    module, x = LightningIndexer(16, 2, 16, rope_interleaved=interleaved), torch.randn(1, 9, 16)
+    angles = torch.arange(9)[:, None] / 10000 ** (torch.arange(4) / 4)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for table in (angles, angles.repeat(1, 2), angles.repeat_interleave(2, 1)):
+        assert_close(module(x, rope=(table.cos(), table.sin())), module(x))
+        assert_close(compiled(x, rope=(table.cos(), table.sin())), module(x))
+    too_many = torch.arange(9)[:, None] / 10000 ** (torch.arange(8) / 8)
+    for function in (module, compiled):
+        with pytest.raises(RuntimeError, match="should hold each of rope_dim / 2 angles twice"):
+            function(x, rope=(too_many.cos(), too_many.sin()))
+
+
+def test_it_is_built_on_meta_and_initialised_later():
+    module = LightningIndexer(16, 2, 8, device="meta", dtype=torch.float64)
+    assert {(p.device.type, p.dtype) for p in module.parameters()} == {("meta", torch.float64)}
+    module.to_empty(device="cpu")
+    torch.manual_seed(3)
+    module.reset_parameters()
+    torch.manual_seed(3)
+    assert_close(module.state_dict(), LightningIndexer(16, 2, 8, dtype=torch.float64).state_dict())
+
+
+def test_without_rotation_positions_change_nothing():
+    module, x = LightningIndexer(16, 2, 8, rope_dim=0), torch.randn(1, 4, 16)
+    assert_close(module(x, positions=torch.arange(4) * 9), module(x))
+
+
 def test_a_decoding_step_matches_the_whole_sequence():
     module, x = LightningIndexer(16, 2, 8), torch.randn(2, 6, 16)
     assert_close(module(x[:, 5:], positions=torch.tensor([5])), [t[:, 5:] for t in module(x)])

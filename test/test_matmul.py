@@ -244,3 +244,15 @@ def test_thin_matrices_beside_a_shared_one(dtype, shared):
     one, many = torch.randn(1, 70, 65).to(dtype), torch.randn(19, 65, 5).to(dtype)
     arguments = [one, many] if shared == "left" else [many.mT, one.mT]
     assert_as_accurate("matmul", arguments, differentiable=2, roundings=1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_linear_takes_nested_tensors(layout):
+    ours, theirs = fulmen.nn.Linear(8, 3), torch.nn.Linear(8, 3)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)], layout=layout)
+    difference = ours(x) - theirs(x)  # which needs the same ragged size
+    assert max(row.abs().max() for row in difference.unbind()) < 1e-6
+    sum(row.sin().sum() for layer in (ours, theirs) for row in layer(x).unbind()).backward()
+    assert_close(ours.weight.grad, theirs.weight.grad)

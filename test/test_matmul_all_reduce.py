@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import assert_same_on_every_rank, collectives, own_share
 from support import assert_close, assert_same_bits, in_checkpoint, run_with_gradients
+from torch.distributed._functional_collectives import all_reduce
 
 pytestmark = [pytest.mark.backends("cpu", "cuda"), pytest.mark.usefixtures("backend")]
 
@@ -106,6 +107,29 @@ def test_no_memory_budget_makes_the_compiler_repeat_it(group):
     budget = torch._functorch.config.patch(activation_memory_budget=0.0)
     with budget, pytest.raises((RuntimeError, AssertionError)):
         torch.compile(loss, fullgraph=True)(x1, x2).backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "passes", [["raise_comms"], ["sink_waits", "raise_comms", "reorder_compute_for_overlap"]]
+)
+def test_inductor_keeps_its_place_among_other_collectives(group, passes):
+    """Only in rank 0's graph could the other sum overtake it."""
+    rank = group.rank()
+
+    def both(x, y):
+        ours = fulmen.matmul_all_reduce(x, torch.full((1, 1), 3.0 + rank), group=group)
+        return ours, all_reduce(y + 100 if rank == 0 else y + 100 + (ours < 0), "sum", group)
+
+    torch.compiler.reset()
+    options = {
+        "reorder_for_compute_comm_overlap": True,
+        "reorder_for_compute_comm_overlap_passes": passes,
+    }
+    results = torch.compile(both, fullgraph=True, options=options)(
+        torch.ones(1, 1), torch.full((1, 1), 1.0 * rank)
+    )
+    assert [result.item() for result in results] == [7, 201]
 
 
 @pytest.mark.ranks(3)

@@ -67,9 +67,9 @@ def test_use_refuses_to_do_nothing_or_to_drop_a_subclass():
         fulmen.megatron.use(ModuleSpec(type("Custom", (THEIRS,), {})))
 
 
-def test_another_version_of_megatron_warns(monkeypatch):
+def test_another_version_of_megatron_is_refused(monkeypatch):
     monkeypatch.setattr("megatron.core.__version__", "0.20.0")
-    with pytest.warns(UserWarning, match="got 0.20.0"):
+    with pytest.raises(ImportError, match="needs Megatron-Core 0.19, got 0.20.0"):
         importlib.reload(fulmen.megatron)
 
 

@@ -8,6 +8,7 @@ import torch
 from support import assert_same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("megatron")  # for a borrowed GPU machine; test_megatron.py fails without it
 from megatron_layers import (  # noqa: E402
@@ -173,6 +174,38 @@ def test_shared_selections_are_recomputed_beside_a_mask():
         results_of(theirs, batch, recomputed, attention_mask=mask)
 
 
+def test_a_mask_beside_the_causal_type_is_honoured():
+    document = torch.arange(24) // 10
+    apart, future = document[:, None] != document, torch.ones(24, 24, dtype=torch.bool).triu(1)
+    stated = {"attn_mask_type": None, "attention_mask": (apart | future).expand(2, 1, 24, 24)}
+    expected = results_of(layers_of(THEIRS), batch_of(), **stated)
+    assert_matches(
+        results_of(layers_of(OURS), batch_of(), attention_mask=apart[None, None]), expected
+    )
+
+
+def under_pytorchs_checkpoint(layers, arguments):
+    return sum(checkpoint(through, [layer], arguments, use_reentrant=False) for layer in layers)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("forward", [recomputed, under_pytorchs_checkpoint])
+def test_a_pass_is_known_however_like_the_next_it_is(forward):
+    layers, batch = layers_of(OURS, 2, dsa_indexer_topk_freq=2), batch_of()
+    expected = results_of(layers_of(THEIRS, 2, dsa_indexer_topk_freq=2), batch)
+    for _ in range(2):
+        # A recomputed layer logs its loss again, as Megatron's does.
+        assert_matches(
+            results_of(layers, batch, forward) | {"logged": expected["logged"]}, expected
+        )
+        layers.zero_grad()
+    earlier, later = batch.arguments()[1], batch.arguments()[1]
+    later["qr"] = -later["qr"]  # another selection, from the same x
+    outs = [forward(layers, arguments) for arguments in (earlier, later)]
+    with pytest.raises(NotImplementedError, match="later forward pass has replaced"):
+        outs[0].backward(batch.upstream)
+
+
 def in_flight(kind, forward, bounds=None, order=(0, 1)):
     """Two forward passes and then their backward passes, as in a pipeline."""
     layers = layers_of(kind, 2, dsa_indexer_topk_freq=2)
@@ -262,6 +295,8 @@ def test_refusals():
     refused("attention_mask with a gap", attn_mask_type=None, attention_mask=gap)
     refused("attention_mask should be bool", attn_mask_type=None)
     refused("attention_mask should be bool", attn_mask_type=None, attention_mask=gap.float())
+    refused("attention_mask with a gap", attention_mask=gap)
+    refused("attention_mask should be bool", attention_mask=gap[..., :9])
     refused("key cache", key=torch.zeros(30, 2, 6, 12))
     refused("x's 20 rows", x=torch.zeros(20, 2, 24))
     refused("got neither", value=None)

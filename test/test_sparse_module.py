@@ -1,10 +1,13 @@
 """nn.SparseAttention, and a small model trained with it."""
 
+from functools import partial
+
 import fulmen
 import pytest
 import torch
 from fulmen import reference
-from fulmen.nn import LightningIndexer, SparseAttention, _attention
+from fulmen.nn import LightningIndexer, SparseAttention, _inference, _training
+from fulmen.nn._settings import STAGES
 from support import assert_close
 from torch import nn
 
@@ -26,7 +29,7 @@ def make(stage, topk=6):
 @pytest.mark.parametrize("value_dim", [8, 5])
 def test_the_stages_agree_when_every_key_is_selected(key_range, sink, value_dim):
     inputs, options = layer_inputs(value_dim), {"scale": 0.3, "key_range": key_range, "sink": sink}
-    dense, warm, sparse = (make(stage, 24)(*inputs, **options) for stage in _attention.STAGES)
+    dense, warm, sparse = (make(stage, 24)(*inputs, **options) for stage in STAGES)
     assert dense.loss is None and dense.indices is None
     assert_close([dense.out, warm.out, warm.loss], [sparse.out, sparse.out, sparse.loss])
     assert_close(*(torch.autograd.grad(r.out.sin().sum(), inputs[1:]) for r in (dense, sparse)))
@@ -66,7 +69,7 @@ def test_indices_from_outside():
     assert_close(module(*inputs, scale=0.3, indices=replayed).loss, expected)
 
 
-@pytest.mark.parametrize("stage", _attention.STAGES)
+@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("sink", [None, torch.tensor([0.0, 1.0, 2.0, 3.0])])
 def test_recall(stage, sink):
     _, q, k, v = inputs = layer_inputs()
@@ -75,7 +78,8 @@ def test_recall(stage, sink):
     p = reference.teacher(q, k, attn_scale=0.3, attn_lse=whole.lse, key_range=PACKED)
     rows = PACKED.diff()[:, 0] > 6
     assert_close(result.recall, p[:, rows].gather(2, result.indices[:, rows].long()).sum(2).mean())
-    assert whole.recall == 1
+    assert result.recall_rows == 2 * rows.sum()
+    assert whole.recall.isnan() and whole.recall_rows == 0
 
 
 def test_recall_counts_a_given_key_once_and_only_where_it_is_visible():
@@ -87,9 +91,82 @@ def test_recall_counts_a_given_key_once_and_only_where_it_is_visible():
     assert_close(result.recall, (p * chosen).sum(2)[:, PACKED.diff()[:, 0] > 6].mean())
 
 
+def test_given_indices_stay_within_their_documents():
+    inputs, module, everything = layer_inputs(), make("sparse"), torch.arange(24).expand(2, 24, 24)
+    options = {"scale": 0.3, "key_range": PACKED}
+    given, dense = (
+        module(*inputs, indices=everything, **options),
+        make("warmup")(*inputs, **options),
+    )
+    assert_close([given.out, given.loss], [dense.out, dense.loss])
+
+
+def test_blocks_and_kept_keys_count_tokens():
+    x, q, k, v = inputs = layer_inputs()
+    module = SparseAttention(
+        LightningIndexer(16, 2, 8), 10, stage="sparse", keep_first=1, keep_last=4, block_size=3
+    )
+    result, index = module(*inputs, scale=0.3, with_recall=True), module.indexer(x)
+    blocks = reference.indexer_topk(*index, 4, block_size=3, keep_first=1, keep_last=2)
+    indices = fulmen.block_keys(blocks, 3, 24)
+    assert torch.equal(result.indices, indices) and result.recall_rows == 2 * 12
+    assert_close(result.out, reference.sparse_attention(q, k, v, indices, scale=0.3)[0])
+    assert_close(
+        result.loss, reference.indexer_kl_loss(*index, q, k, attn_scale=0.3, indices=indices)
+    )
+
+
+@pytest.mark.parametrize("stage", ["warmup", "sparse"])
+def test_the_loss_as_a_sum_or_not_at_all(stage, monkeypatch):
+    call = partial(make(stage), *layer_inputs(), scale=0.3, key_range=PACKED)
+    mean, total = call(), call(reduction="sum")
+    assert total.loss_rows == 2 * 22
+    assert_close([total.loss / 44, call(reduction="none").loss.sum() / 44], [mean.loss] * 2)
+    monkeypatch.setattr(_training, "indexer_kl_loss", None)
+    without = call(with_loss=False)
+    assert without.loss is None and torch.equal(without.out, mean.out)
+
+
+def test_recall_where_no_query_has_to_choose_is_no_figure():
+    result = make("sparse", 13)(*layer_inputs(), scale=0.3, key_range=PACKED, with_recall=True)
+    assert result.recall.isnan() and result.recall_rows == 0
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_recall_compiles_to_one_graph(stage):
+    torch.compiler.reset()
+    module, inputs = make(stage), layer_inputs()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for options in ({}, {"key_range": PACKED, "sink": torch.zeros(4)}):
+        results = (f(*inputs, scale=0.3, with_recall=True, **options) for f in (compiled, module))
+        assert_close(*([r.out, r.recall, r.indices] for r in results))
+
+
+def test_three_lengths_compile_once_and_export():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = SparseAttention(
+                LightningIndexer(8, 2, 8), 12, stage="sparse", block_size=2
+            )
+
+        def forward(self, x):
+            result = self.layer(x[:, :, 0], x, x, x, scale=0.3)
+            return result.out, result.loss
+
+    torch.compiler.reset()
+    layer, inputs = Layer(), [torch.randn(1, length, 3, 8) for length in (21, 6, 50)]
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    free = ({1: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(layer, (inputs[0],), dynamic_shapes=free).module()
+    for x, stance in zip(inputs, ["default", *["fail_on_recompile"] * 2], strict=True):
+        with torch.compiler.set_stance(stance):
+            assert_close([compiled(x), exported(x)], [layer(x)] * 2)
+
+
 def test_the_warm_up_takes_the_teachers_lse_from_attention(monkeypatch):
     given = []
-    monkeypatch.setattr(_attention, "indexer_kl_loss", lambda *_, **o: given.append(o["attn_lse"]))
+    monkeypatch.setattr(_training, "indexer_kl_loss", lambda *_, **o: given.append(o["attn_lse"]))
     result = make("warmup")(*layer_inputs(), scale=0.3)
     assert given[0] is result.lse and result.lse.shape == (2, 4, 24)
 
@@ -143,7 +220,9 @@ def test_training_follows_the_reference_through_both_stages(monkeypatch):
 
     eager, compiled = curve(), curve(torch.compile(fullgraph=True))
     for name in ("attention", "sparse_attention", "indexer_kl_loss", "indexer_topk"):
-        monkeypatch.setattr(_attention, name, getattr(reference, name))
+        monkeypatch.setattr(
+            _training if "loss" in name else _inference, name, getattr(reference, name)
+        )
     expected = curve()
     assert expected[-1, 0] < 0.5 * expected[0, 0]
     assert_close([eager, compiled], [expected, expected], rtol=1e-4, atol=0)

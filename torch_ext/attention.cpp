@@ -6,7 +6,7 @@
 #include "torch_ext/backends.h"
 #include "torch_ext/dispatch.h"
 #include "torch_ext/flash_attention.h"
-#include "torch_ext/mask_arguments.h"
+#include "torch_ext/seen_keys.h"
 
 namespace fulmen {
 namespace {
@@ -24,7 +24,9 @@ class AttentionCall {
     batch_ = q.sym_size(0), queries_ = q.sym_size(1), heads_ = q.sym_size(2);
     check_.shape("k", k, "[B,Sk,Hkv,Da]", {batch_, kAny, kAny, q.sym_size(3)});
     check_.shape("v", v, "[B,Sk,Hkv,Dv]", {batch_, k.sym_size(1), k.sym_size(2), kAny});
-    const Mask visible = mask.checked(check_, q, k);
+    const Mask visible = mask.checked(check_, q, k.sym_size(1));
+    check_.head_size("q", q.sym_size(3));
+    check_.head_size("v", v.sym_size(3));
     check_.floating("q", q);
     check_.dtype("k", k, {q.scalar_type()});
     check_.dtype("v", v, {q.scalar_type()});
@@ -56,10 +58,8 @@ class AttentionCall {
     return {out, lse};
   }
 
-  AttentionGradients backward(const Tensor& grad_out, const OptionalTensor& grad_lse,
-                              const OptionalTensor& out = {}, const OptionalTensor& lse = {},
-                              bool v_is_k = false) {
-    check_.that(out.has_value() == lse.has_value(), "out and lse should be given together");
+  AttentionGradients backward(const Tensor& out, const Tensor& lse, const Tensor& grad_out,
+                              const OptionalTensor& grad_lse, bool v_is_k) {
     if (v_is_k) {
       check_.that(v_.sym_size(3).sym_le(k_.sym_size(3)), "v should be no wider than k, got ",
                   v_.sym_size(3));
@@ -67,7 +67,7 @@ class AttentionCall {
     }
     p_.grad_out = like_out("grad_out", grad_out), p_.grad_lse = like_lse("grad_lse", grad_lse);
     p_.out = like_out("out", out), p_.lse = like_lse("lse", lse);
-    if (lse) check_.dtype("lse", *lse, {accumulator_of(q_)});
+    check_.dtype("lse", lse, {accumulator_of(q_)});
     const auto like = [](const Tensor& t) { return new_output(t, t.sym_sizes(), t.scalar_type()); };
     const Tensor dsink = new_output(q_, {heads_}, accumulator_of(q_));
     const auto new_dv = [&] {
@@ -76,7 +76,7 @@ class AttentionCall {
     };
     if (q_.is_meta()) return {like(q_), like(k_), new_dv(), dsink};
     if (!grad_lse && fits_flash_attention(p_, q_)) {
-      return std::tuple_cat(flash_attention_backward(p_, q_, k_, v_, *out, *lse, grad_out),
+      return std::tuple_cat(flash_attention_backward(p_, q_, k_, v_, out, lse, grad_out),
                             std::make_tuple(dsink.zero_()));
     }
 
@@ -110,61 +110,64 @@ class AttentionCall {
 };
 
 // `v_is_k` says that v is the first channels of k. Then dk takes its gradient too, and dv is empty.
-OutAndLse sparse_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
-                        const OptionalTensor& sink, double scale, bool /*v_is_k*/) {
-  return AttentionCall(q, k, v, {indices}, sink, scale).forward();
+// `casts_keys` says that k and v are still to be given q's dtype.
+OutAndLse attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const MaskArguments& mask, const OptionalTensor& sink, double scale,
+                           bool v_is_k, bool casts_keys) {
+  if (!casts_keys) return AttentionCall(q, k, v, mask, sink, scale).forward();
+  const Tensor like_k = stand_in(k, q.scalar_type()), like_v = stand_in(v, q.scalar_type());
+  AttentionCall checked(q, like_k, like_v, mask, sink, scale);
+  if (q.is_meta()) return checked.forward();
+  const SeenKeys seen(mask, q, k.size(1));
+  const Tensor keys = seen.of(k), values = v_is_k ? keys.slice(3, 0, v.size(3)) : seen.of(v);
+  return AttentionCall(q, keys, values, seen.mask, sink, scale).forward();
 }
 
-AttentionGradients sparse_backward(const Tensor& q, const Tensor& k, const Tensor& v,
-                                   const Tensor& indices, const OptionalTensor& sink, double scale,
-                                   const Tensor& grad_out, const Tensor& grad_lse, bool v_is_k,
-                                   const OptionalTensor& out, const OptionalTensor& lse) {
-  return AttentionCall(q, k, v, {indices}, sink, scale)
-      .backward(grad_out, grad_lse, out, lse, v_is_k);
+AttentionGradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                      const MaskArguments& mask, const OptionalTensor& sink,
+                                      double scale, bool v_is_k, const Tensor& out,
+                                      const Tensor& lse, const Tensor& grad_out,
+                                      const OptionalTensor& grad_lse) {
+  Checker("attention", "q", q).that(!v_is_k || mask.indices, "v_is_k should come with indices");
+  return AttentionCall(q, k, v, mask, sink, scale).backward(out, lse, grad_out, grad_lse, v_is_k);
 }
 
-OutAndLse dense_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
-                       const OptionalTensor& key_range, bool causal, const OptionalTensor& sink,
-                       double scale) {
-  return AttentionCall(q, k, v, {{}, key_range, causal}, sink, scale).forward();
-}
-
-AttentionGradients dense_backward(const Tensor& q, const Tensor& k, const Tensor& v,
-                                  const OptionalTensor& key_range, bool causal,
-                                  const OptionalTensor& sink, double scale, const Tensor& out,
-                                  const Tensor& lse, const Tensor& grad_out,
-                                  const OptionalTensor& grad_lse) {
-  return AttentionCall(q, k, v, {{}, key_range, causal}, sink, scale)
-      .backward(grad_out, grad_lse, out, lse);
-}
-
-OutAndLse sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
-                           double scale, const OptionalTensor& sink,
-                           std::optional<int64_t> value_dim) {
+OutAndLse attention_front(const Checker& check, const Tensor& q, const Tensor& k, const Tensor& v,
+                          const MaskArguments& mask, const OptionalTensor& sink, double scale,
+                          std::optional<int64_t> value_dim) {
   // A view of k is a tensor of its own to autograd, so only the same tensor may share dk.
-  const bool v_is_k = v.is_same(k);
-  const Tensor keys = autocast_operand(k);
-  Tensor values = v_is_k ? keys : autocast_operand(v);
+  const bool v_is_k = mask.indices && v.is_same(k);
+  const bool casts_keys = may_cast_later(q, k, v, sink) && follows_autocast(v);
+  const auto cast = [&](const Tensor& t) { return casts_keys ? t : autocast_operand(t); };
+  const Tensor keys = cast(k);
+  Tensor values = v_is_k ? keys : cast(v);
   if (value_dim) {
-    const Checker check("sparse_attention", "q", q);
     check.shape("v", v, "[B,Sk,Hkv,Dv]", {kAny, kAny, kAny, kAny});
     check.that(v.sym_size(3).sym_ge(*value_dim) & c10::SymBool(*value_dim >= 0),
                "value_dim should lie between 0 and v's ", v.sym_size(3), " channels, got ",
                *value_dim);
     values = values.narrow_symint(3, 0, *value_dim);
   }
-  return call<sparse_kernel>("fulmen::_sparse_attention", autocast_operand(q), keys, values,
-                             indices, sink ? autocast_fp32(*sink) : OptionalTensor(), scale,
-                             v_is_k);
+  return Masked<attention_kernel>::call("fulmen::_attention", autocast_operand(q), keys, values,
+                                        mask, sink ? autocast_fp32(*sink) : OptionalTensor(), scale,
+                                        v_is_k, casts_keys);
+}
+
+OutAndLse sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
+                           double scale, const OptionalTensor& sink,
+                           std::optional<int64_t> value_dim, const OptionalTensor& key_range,
+                           std::optional<bool> causal) {
+  const Checker check("sparse_attention", "q", q);
+  const auto mask = MaskArguments::choose(check, q, k, indices, key_range, causal);
+  return attention_front(check, q, k, v, mask, sink, scale, value_dim);
 }
 
 OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
                     const OptionalTensor& key_range, std::optional<bool> causal,
                     const OptionalTensor& sink) {
-  const auto mask = MaskArguments::choose(Checker("attention", "q", q), {}, key_range, causal);
-  return call<dense_kernel>("fulmen::_attention", autocast_operand(q), autocast_operand(k),
-                            autocast_operand(v), mask.key_range, mask.causal,
-                            sink ? autocast_fp32(*sink) : OptionalTensor(), scale);
+  const Checker check("attention", "q", q);
+  const auto mask = MaskArguments::choose(check, q, k, {}, key_range, causal);
+  return attention_front(check, q, k, v, mask, sink, scale, {});
 }
 
 }  // namespace
@@ -172,24 +175,17 @@ OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double sc
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   const std::string qkv = "(Tensor q, Tensor k, Tensor v, ";
   const std::string two = ") -> (Tensor, Tensor)", four = ") -> (Tensor, Tensor, Tensor, Tensor)";
-
-  const std::string sparse = qkv + "Tensor indices, Tensor? sink, float scale";
   define_front<sparse_attention>(
       library, "sparse_attention" + qkv +
-                   "Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None" + two);
-  define_kernel<sparse_kernel>(library, "_sparse_attention" + sparse + ", bool v_is_k=False" + two);
-  define_kernel<sparse_backward>(library, "_sparse_attention_backward" + sparse +
-                                              ", Tensor grad_out, Tensor grad_lse, bool "
-                                              "v_is_k=False, Tensor? out=None, Tensor? lse=None" +
-                                              four);
-
-  const std::string dense = qkv + "Tensor? key_range, bool causal, Tensor? sink, float scale";
+                   "Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None, " FULMEN_RANGE_SCHEMA + two);
   define_front<attention>(
       library,
       "attention" + qkv + "*, float scale, " FULMEN_RANGE_SCHEMA ", Tensor? sink=None" + two);
-  define_kernel<dense_kernel>(library, "_attention" + dense + two);
-  define_kernel<dense_backward>(
-      library, "_attention_backward" + dense +
+
+  const std::string shared = qkv + FULMEN_PRIVATE_MASK_SCHEMA ", Tensor? sink, float scale, bool v_is_k";
+  define_masked<attention_kernel>(library, "_attention" + shared + ", bool casts_keys" + two);
+  define_masked<attention_backward>(
+      library, "_attention_backward" + shared +
                    ", Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse" + four);
 }
 

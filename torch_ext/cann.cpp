@@ -140,7 +140,7 @@ GradientsAndSoftmax cann_gradients(const Tensor& q, const Tensor& k, const Tenso
              packed
                  ? "layout 'TND' should come with cu_seqlens_q and cu_seqlens_k, got None"
                  : "cu_seqlens_q and cu_seqlens_k should be None in layout 'BSND', got a tensor");
-  const FrontArguments a(kCannOp, q, k, w, {}, {}, {});
+  const FrontArguments a(kCannOp, q, k, w, {}, {}, false);
   const Tensor lse = autocast_fp32(softmax_lse);
   check_layout(check, packed, a.q, a.k, a.w, target, lse);
 
@@ -151,8 +151,8 @@ GradientsAndSoftmax cann_gradients(const Tensor& q, const Tensor& k, const Tenso
       call<ranges_kernel>("fulmen::_cann_key_ranges", p.detach(), keys.sym_size(1), cu_seqlens_q,
                           cu_seqlens_k, seqused_q, seqused_k, cmp_residual_k, mask_mode, cmp_ratio);
   const auto [dq, dk, dw, softmax] =
-      call<given_lse_kernel>("fulmen::_kl_gradients", batched(a.q), keys, batched(a.w), ranges, p,
-                             batched(lse).squeeze(1), std::string_view(kRangeFromStart), true);
+      Masked<given_lse_kernel>::call("fulmen::_kl_gradients", batched(a.q), keys, batched(a.w),
+                                     {{}, ranges}, p, batched(lse).squeeze(1), true, true);
   return {unbatched(dq), unbatched(dk.unsqueeze(2)), unbatched(dw),
           unbatched(softmax.unsqueeze(2))};
 }

@@ -36,6 +36,12 @@ void Checker::divides(const char* name, const SymInt& kv_heads, const char* othe
        "'s heads should divide ", other, "'s ", heads, ", got ", kv_heads);
 }
 
+void Checker::head_size(const char* name, const SymInt& size) const {
+  constexpr int64_t kLimit = 8192;
+  that(size.maybe_as_int().value_or(0) <= kLimit, name, " should have a head size of at most ",
+       kLimit, ", got ", size);
+}
+
 void Checker::addressable(c10::IntArrayRef sizes) const {
   double extent = 1;
   for (const int64_t size : sizes) extent *= 1.0 + size;

@@ -40,6 +40,9 @@ class Checker {
   void divides(const char* name, const SymInt& kv_heads, const char* other,
                const SymInt& heads) const;
 
+  // Kernels size their workspaces by it.
+  void head_size(const char* name, const SymInt& size) const;
+
   // Expanded tensors can have sizes that no memory holds. This keeps offsets from overflowing.
   void addressable(c10::IntArrayRef sizes) const;
 

@@ -3,8 +3,10 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
+#include "torch_ext/python_callbacks.h"
 #include "torch_ext/tensors.h"
 
 namespace fulmen {
@@ -22,6 +24,10 @@ bool has_derivative(const T&) {
   return false;
 }
 
+inline bool in_torch_func() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
+
 // Calls the operator that `Kernel` implements through the dispatcher, so that autograd, vmap and
 // tracing see it.
 template <auto Kernel, class... Args>
@@ -29,11 +35,9 @@ auto call(const char* name, Args&&... args) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow(name, "")
                              .typed<std::remove_pointer_t<decltype(Kernel)>>();
-  // Most autograd rules are Python, which would triple the cost of a small call that needs none.
+  // The autograd kernel would box the arguments, which a small call that needs none would notice.
   std::optional<at::AutoDispatchBelowAutograd> no_autograd;
-  const bool in_torch_func =
-      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-  if (!in_torch_func && !(has_derivative(std::as_const(args)) || ...)) no_autograd.emplace();
+  if (!in_torch_func() && !(has_derivative(std::as_const(args)) || ...)) no_autograd.emplace();
   return op.call(std::forward<Args>(args)...);
 }
 
@@ -46,10 +50,22 @@ void define(torch::Library& library, const std::string& schema,
 }
 
 template <auto Front>
+struct Traceable;
+
+template <class Result, class... Args, Result (*Front)(Args...)>
+struct Traceable<Front> {
+  static Result call(Args... args) {
+    using c10::impl::TorchDispatchModeTLS;
+    if (TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) prepare_to_trace();
+    return Front(std::forward<Args>(args)...);
+  }
+};
+
+template <auto Front>
 void define_front(torch::Library& library, const std::string& schema) {
-  define<Front>(library, schema,
-                {c10::DispatchKey::CompositeImplicitAutograd,
-                 c10::DispatchKey::FuncTorchBatchedDecomposition});
+  define<&Traceable<Front>::call>(library, schema,
+                                  {c10::DispatchKey::CompositeImplicitAutograd,
+                                   c10::DispatchKey::FuncTorchBatchedDecomposition});
 }
 
 // One function checks and allocates for every device, and launches unless that device is Meta.

@@ -11,15 +11,18 @@ namespace fulmen {
 namespace {
 
 struct GivenLseCall : IndexerCall {
-  GivenLseCall(const Tensor& q, const Tensor& k, const Tensor& w, const Tensor& selection,
-               const Tensor& target, const Tensor& lse, std::string_view mask_name, bool relu)
-      : IndexerCall("_kl_gradients", q, k, w, selection,
-                    mask_name == kRangeFromStart ? "key_range" : mask_name, relu) {
-    job.from_start = mask_name == kRangeFromStart;
+  GivenLseCall(const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
+               const Tensor& target, const Tensor& lse, bool from_start, bool relu)
+      : IndexerCall("_kl_gradients", q, k, w, mask, relu) {
+    check.that(!from_start || !mask.indices, "from_start should come without indices");
+    job.from_start = from_start;
     if (job.from_start && target.dim() == 3) columns = target.sym_size(2);
     job.target = per_pair("target", target);
     job.lse = per_row("lse", lse);
-    if (!q.is_meta()) params.longest_range = job.columns = target.size(2);
+    if (q.is_meta()) return;
+    job.columns = target.size(2);
+    if (from_start) params.longest_range = job.columns;
+    check.that(mask.key_range || !from_start, "from_start should come with a key_range");
   }
 
   GivenLseJob job;
@@ -67,10 +70,9 @@ Arguments backward_of_rows(const Arguments& x, const Arguments& bar, const Tenso
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
-    const Tensor& q, const Tensor& k, const Tensor& w, const Tensor& selection,
-    const Tensor& target, const Tensor& lse, std::string_view mask, const Tensor& grad_dq,
+    const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask, const Tensor& target, const Tensor& lse, bool from_start, const Tensor& grad_dq,
     const Tensor& grad_dk, const Tensor& grad_dw, const Tensor& grad_softmax, bool relu) {
-  const GivenLseCall call(q, k, w, selection, target, lse, mask, relu);
+  const GivenLseCall call(q, k, w, mask, target, lse, from_start, relu);
   call.per_pair("grad_softmax", grad_softmax);
   call.check.shape("grad_dq", grad_dq, "[B,Sq,H,D]",
                    {call.batch, call.queries, q.sym_size(2), q.sym_size(3)});
@@ -97,7 +99,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
   const bool listed = call.mask.indices || packed;
   const int64_t row_elements = listed ? gathered : masked;
   const int64_t step = clamp(block_elements / std::max<int64_t>(row_elements, 1), 1, queries);
-  Tensor chosen = selection.to(at::kLong).expand({q.size(0), queries, -1});
+  Tensor chosen = mask.indices ? mask.listed_keys(q, keys) : mask.ranges(q, keys);
   const Tensor key = at::arange(listed ? columns : keys, chosen.options());
   if (packed) {
     const Tensor own = chosen.narrow(2, 0, 1).clamp(0, keys) + key;
@@ -146,9 +148,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
 }  // namespace
 
 GradientsAndSoftmax given_lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                                     const Tensor& selection, const Tensor& target,
-                                     const Tensor& lse, std::string_view mask, bool relu) {
-  GivenLseCall call(q, k, w, selection, target, lse, mask, relu);
+                                     const MaskArguments& mask, const Tensor& target, const Tensor& lse, bool from_start, bool relu) {
+  GivenLseCall call(q, k, w, mask, target, lse, from_start, relu);
   const GradientTensors gradients = call.new_gradients();
   const Tensor softmax = call.new_result(target.sym_sizes());
   call.job.softmax = view_of(softmax);
@@ -157,16 +158,11 @@ GradientsAndSoftmax given_lse_kernel(const Tensor& q, const Tensor& k, const Ten
 }
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string arguments =
-      "Tensor q, Tensor k, Tensor w, Tensor selection, Tensor target, Tensor lse, "
-      "str mask";
-  define_kernel<given_lse_kernel>(
-      library,
-      "_kl_gradients(" + arguments + ", bool relu=True) -> (Tensor, Tensor, Tensor, Tensor)");
-  define_composite<given_lse_backward>(
-      library, "_kl_gradients_backward(" + arguments +
-                   ", Tensor grad_dq, Tensor grad_dk, Tensor grad_dw, Tensor grad_softmax, "
-                   "bool relu=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  const std::string given = ", Tensor target, Tensor lse, bool from_start";
+  define_masked<given_lse_kernel>(library, indexer_schema("_kl_gradients", given, 4));
+  const std::string grads = ", Tensor grad_dq, Tensor grad_dk, Tensor grad_dw, Tensor grad_softmax";
+  define_composite<&Masked<given_lse_backward>::flat>(
+      library, indexer_schema("_kl_gradients_backward", given + grads, 5));
 }
 
 }  // namespace fulmen

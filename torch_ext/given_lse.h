@@ -8,11 +8,9 @@ namespace fulmen {
 
 using GradientsAndSoftmax = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-// A mask besides "key_range" and "indices": column 0 is each row's first visible key, not key 0.
-inline constexpr const char* kRangeFromStart = "key_range_from_start";
-
+// With `from_start`, column 0 is each row's first visible key, and not key 0.
 GradientsAndSoftmax given_lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                                     const Tensor& selection, const Tensor& target,
-                                     const Tensor& lse, std::string_view mask, bool relu);
+                                     const MaskArguments& mask, const Tensor& target,
+                                     const Tensor& lse, bool from_start, bool relu);
 
 }  // namespace fulmen

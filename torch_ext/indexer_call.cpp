@@ -17,12 +17,12 @@ FrontArguments::FrontArguments(const char* op, const Tensor& q, const Tensor& k,
     : q(autocast_operand(q)),
       k(autocast_operand(k)),
       w(autocast_fp32(w)),
-      mask(MaskArguments::choose(Checker(op, "q", q), indices, key_range, causal)) {}
+      mask(MaskArguments::choose(Checker(op, "q", q), q, k, indices, key_range, causal)) {}
 
 IndexerCall::IndexerCall(const char* op, const Tensor& q, const Tensor& k, const Tensor& w,
-                         const OptionalTensor& selection, std::string_view mask_name, bool relu)
+                         const MaskArguments& mask, bool relu)
     : check(op, "q", q),
-      mask(MaskArguments::parse(check, selection, mask_name)),
+      mask(mask),
       q_(q),
       k_(k),
       w_(w) {
@@ -32,10 +32,11 @@ IndexerCall::IndexerCall(const char* op, const Tensor& q, const Tensor& k, const
   check.shape("k", k, "[B,Sk,D]", {batch, kAny, q.sym_size(3)});
   keys = k.sym_size(1);
   check.shape("w", w, "[B,Sq,H]", {batch, queries, q.sym_size(2)});
+  check.head_size("q", q.sym_size(3));
   check.floating("q", q);
   check.dtype("k", k, {q.scalar_type()});
   check.dtype("w", w, {q.scalar_type(), at::kFloat});
-  const Mask visible = mask.checked(check, q, k);
+  const Mask visible = mask.checked(check, q, keys);
   columns = mask.indices ? mask.indices->sym_size(2) : keys;
   if (q.is_meta()) return;
   params = {visible, {q.size(2), q.size(3), view_of(q), view_of(k), view_of(w), relu}};
@@ -53,6 +54,7 @@ void IndexerCall::set_teacher(const Tensor& attn_q, const Tensor& attn_k,
   check.that(attn_k.sym_size(1).sym_ge(keys * pool_size),
              "attn_k should have pool_size keys for each of k's, ", keys * pool_size,
              " in all, got ", attn_k.sym_size(1));
+  check.head_size("attn_q", attn_q.sym_size(3));
   check.floating("attn_q", attn_q);
   check.dtype("attn_k", attn_k, {attn_q.scalar_type()});
   const SymInt heads = attn_q.sym_size(2);

@@ -14,8 +14,8 @@ inline std::string indexer_schema(const std::string& name, const std::string& ow
                                   const std::string& options = "") {
   std::string tensors = "Tensor";
   while (--results) tensors += ", Tensor";
-  return name + "(Tensor q, Tensor k, Tensor w, Tensor? selection, str mask" + own +
-         ", bool relu=True" + options + ") -> (" + tensors + ")";
+  return name + "(Tensor q, Tensor k, Tensor w, " FULMEN_PRIVATE_MASK_SCHEMA + own + ", bool relu" +
+         options + ") -> (" + tensors + ")";
 }
 
 using MaxKeys = std::optional<SymInt>;
@@ -31,7 +31,7 @@ struct FrontArguments {
 
   template <auto Kernel, class... Rest>
   auto call(const char* name, const Rest&... rest) const {
-    return fulmen::call<Kernel>(name, q, k, w, mask.selection(), mask.name(), rest...);
+    return Masked<Kernel>::call(name, q, k, w, mask, rest...);
   }
 
   Tensor q, k, w;
@@ -41,7 +41,7 @@ struct FrontArguments {
 class IndexerCall {
  public:
   IndexerCall(const char* op, const Tensor& q, const Tensor& k, const Tensor& w,
-              const OptionalTensor& selection, std::string_view mask_name, bool relu);
+              const MaskArguments& mask, bool relu);
 
   // Each of these checks its arguments.
   void set_teacher(const Tensor& attn_q, const Tensor& attn_k, const OptionalTensor& attn_lse,

@@ -47,12 +47,12 @@ GradientTensors run_backward(IndexerCall& call, LossJob job, const Tensor& grad,
 // their own because the compiler must treat a collective as a side effect.
 template <class... Name>
 LossAndSaved loss_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                         const OptionalTensor& selection, std::string_view mask,
+                         const MaskArguments& mask,
                          const Tensor& attn_q, const Tensor& attn_k, const OptionalTensor& attn_lse,
                          double attn_scale, std::string_view reduction, Name... head_group,
                          bool save_gradients, bool relu, MaxKeys max_keys, int64_t pool_size,
                          std::string_view pool) {
-  IndexerCall call("indexer_kl_loss", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_kl_loss", q, k, w, mask, relu);
   call.set_max_keys(max_keys);
   call.set_teacher(attn_q, attn_k, attn_lse, attn_scale, pool_size, pool);
   return run_forward(call, {{}, reduction_named(call, reduction)}, q, save_gradients,
@@ -61,13 +61,13 @@ LossAndSaved loss_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
 
 template <class... Name>
 GradientTensors loss_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                              const OptionalTensor& selection, std::string_view mask,
+                              const MaskArguments& mask,
                               const Tensor& attn_q, const Tensor& attn_k,
                               const OptionalTensor& attn_lse, double attn_scale,
                               std::string_view reduction, Name... head_group, const Tensor& grad,
                               bool relu, MaxKeys max_keys, int64_t pool_size,
                               std::string_view pool) {
-  IndexerCall call("indexer_kl_loss", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_kl_loss", q, k, w, mask, relu);
   call.set_max_keys(max_keys);
   call.set_teacher(attn_q, attn_k, attn_lse, attn_scale, pool_size, pool);
   return run_backward(call, {{}, reduction_named(call, reduction)}, grad, head_group...);
@@ -79,19 +79,19 @@ constexpr auto kShardedLoss = &loss_kernel<std::string_view>;
 constexpr auto kShardedLossBackward = &loss_backward<std::string_view>;
 
 LossAndSaved target_loss_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                                const OptionalTensor& selection, std::string_view mask,
+                                const MaskArguments& mask,
                                 const Tensor& target, std::string_view reduction,
                                 bool save_gradients, bool relu) {
-  IndexerCall call("indexer_kl_loss_from_target", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_kl_loss_from_target", q, k, w, mask, relu);
   const LossJob job{call.per_pair("target", target), reduction_named(call, reduction)};
   return run_forward(call, job, q, save_gradients);
 }
 
 GradientTensors target_loss_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                                     const OptionalTensor& selection, std::string_view mask,
+                                     const MaskArguments& mask,
                                      const Tensor& target, std::string_view reduction,
                                      const Tensor& grad, bool relu) {
-  IndexerCall call("indexer_kl_loss_from_target", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_kl_loss_from_target", q, k, w, mask, relu);
   const LossJob job{call.per_pair("target", target), reduction_named(call, reduction)};
   return run_backward(call, job, grad);
 }
@@ -128,11 +128,11 @@ Tensor indexer_kl_loss(const Tensor& q, const Tensor& k, const Tensor& w, const 
                        const OptionalTensor& indices, const OptionalTensor& key_range,
                        std::optional<bool> causal, std::string_view reduction, GroupName head_group,
                        bool relu, MaxKeys max_keys, int64_t pool_size, std::string_view pool) {
-  const FrontArguments a("indexer_kl_loss", q, k, w, indices, key_range, causal);
   // Causal among pools is seldom what is meant, so it is no default.
   Checker("indexer_kl_loss", "q", q)
       .that(pool_size == 1 || indices || key_range || causal.has_value(),
             "with a pool_size, one of indices, key_range and causal should be given");
+  const FrontArguments a("indexer_kl_loss", q, k, w, indices, key_range, causal);
   const Tensor teacher_q = autocast_operand(attn_q.detach()),
                teacher_k = autocast_operand(attn_k.detach());
   const OptionalTensor lse = attn_lse ? autocast_fp32(attn_lse->detach()) : OptionalTensor();
@@ -177,11 +177,11 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
           options + ") -> Tensor");
   const std::string teacher =
       ", Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction";
-  define_kernel<kLoss>(library, forward("_indexer_kl_loss", teacher, options));
-  define_kernel<kLossBackward>(library, backward("_indexer_kl_loss_backward", teacher, options));
+  define_masked<kLoss>(library, forward("_indexer_kl_loss", teacher, options));
+  define_masked<kLossBackward>(library, backward("_indexer_kl_loss_backward", teacher, options));
   const std::string sharded = teacher + ", str head_group";
-  define_kernel<kShardedLoss>(library, forward("_sharded_kl_loss", sharded, options));
-  define_kernel<kShardedLossBackward>(library,
+  define_masked<kShardedLoss>(library, forward("_sharded_kl_loss", sharded, options));
+  define_masked<kShardedLossBackward>(library,
                                       backward("_sharded_kl_loss_backward", sharded, options));
 
   define_front<indexer_kl_loss_from_target>(
@@ -189,8 +189,8 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       "indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, "
       "*, " FULMEN_MASK_SCHEMA ", str reduction='mean', bool relu=True) -> Tensor");
   const std::string target = ", Tensor target, str reduction";
-  define_kernel<target_loss_kernel>(library, forward("_indexer_kl_loss_from_target", target, ""));
-  define_kernel<target_loss_backward>(
+  define_masked<target_loss_kernel>(library, forward("_indexer_kl_loss_from_target", target, ""));
+  define_masked<target_loss_backward>(
       library, backward("_indexer_kl_loss_from_target_backward", target, ""));
 
   define_kernel<scale_saved>(library,

@@ -1,47 +1,50 @@
 // indexer_scores, indexer_lse and indexer_topk: the operators that need no teacher.
 #include "torch_ext/indexer_call.h"
+#include "torch_ext/seen_keys.h"
 
 namespace fulmen {
 namespace {
 
 Tensor scores_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                     const OptionalTensor& selection, std::string_view mask, bool relu) {
-  IndexerCall call("indexer_scores", q, k, w, selection, mask, relu);
+                     const MaskArguments& mask, bool relu) {
+  IndexerCall call("indexer_scores", q, k, w, mask, relu);
   Tensor scores = call.new_result({call.batch, call.queries, call.columns});
   call.launch(ScoresJob{view_of(scores)});
   return scores;
 }
 
 GradientTensors scores_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                                const OptionalTensor& selection, std::string_view mask,
+                                const MaskArguments& mask,
                                 const Tensor& grad, bool relu) {
-  IndexerCall call("indexer_scores", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_scores", q, k, w, mask, relu);
   return call.launch_for_gradients(ScoresBackwardJob{call.per_pair("grad", grad)});
 }
 
 Tensor lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                  const OptionalTensor& selection, std::string_view mask, bool relu) {
-  IndexerCall call("indexer_lse", q, k, w, selection, mask, relu);
+                  const MaskArguments& mask, bool relu) {
+  IndexerCall call("indexer_lse", q, k, w, mask, relu);
   Tensor lse = call.new_result({call.batch, call.queries});
   call.launch(LseJob{view_of(lse)});
   return lse;
 }
 
 GradientTensors lse_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                             const OptionalTensor& selection, std::string_view mask,
+                             const MaskArguments& mask,
                              const Tensor& grad, bool relu) {
-  IndexerCall call("indexer_lse", q, k, w, selection, mask, relu);
+  IndexerCall call("indexer_lse", q, k, w, mask, relu);
   return call.launch_for_gradients(LseBackwardJob{call.per_row("grad", grad)});
 }
 
-Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                   const OptionalTensor& selection, std::string_view mask, SymInt topk, bool relu,
-                   MaxKeys max_keys, int64_t block_size, int64_t keep_first, int64_t keep_last) {
-  IndexerCall call("indexer_topk", q, k, w, selection, mask, relu);
+// `casts_keys` says that k is still to be given q's dtype.
+Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
+                   SymInt topk, bool casts_keys, bool relu, MaxKeys max_keys, int64_t block_size,
+                   int64_t keep_first, int64_t keep_last) {
+  const Tensor described = casts_keys ? stand_in(k, q.scalar_type()) : k;
+  IndexerCall call("indexer_topk", q, described, w, mask, relu);
   call.set_max_keys(max_keys);
-  call.check.that(!call.mask.indices, "it selects among ranges of keys, got indices");
+  call.check.that(!mask.indices, "it selects among ranges of keys, got indices");
   call.check.that(topk.sym_ge(0), "topk should be at least 0, got ", topk);
-  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max(), kSpareSlots = 1 << 16;
   call.check.that(block_size >= 1 && block_size <= kLimit,
                   "block_size should lie between 1 and 2^31 - 1, got ", block_size);
   call.check.that(keep_first >= 0 && keep_last >= 0,
@@ -50,16 +53,29 @@ Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
   call.check.that(topk.sym_ge(std::min(keep_first, kLimit) + std::min(keep_last, kLimit)),
                   "keep_first + keep_last should be at most topk, ", topk, ", got ", keep_first,
                   " + ", keep_last);
-  // A symbolic length is checked when the graph runs: a guard here would bound it for export.
-  call.check.that(call.keys.maybe_as_int().value_or(0) <= kLimit,
-                  "k should have fewer than 2^31 keys, as the result is int32, got ", call.keys);
+  // A symbolic size is checked when the graph runs: a guard here would bound it for export.
+  const int64_t keys = call.keys.maybe_as_int().value_or(kLimit);
+  call.check.that(keys <= kLimit, "k should have fewer than 2^31 keys, as the result is int32, got ",
+                  keys);
+  call.check.that(topk.maybe_as_int().value_or(0) <= keys + kSpareSlots, "topk should be at most ",
+                  kSpareSlots, " more than the ", call.keys, " keys, got ", topk);
   Tensor selected = new_output(q, {call.batch, call.queries, topk}, at::kInt);
   if (q.is_meta()) return selected;
-  // So many keys touch at most topk blocks, wherever they begin, and then all are kept.
-  const int64_t slots = selected.size(2);
-  call.params.unscored_keys = slots == 0 ? 0 : std::min(slots - 1, kLimit) * block_size + 1;
-  call.launch(TopkJob{slots, view_of(selected), block_size, keep_first, keep_last});
-  return selected;
+
+  const auto launch = [&](IndexerCall& on) {
+    // So many keys touch at most topk blocks, wherever they begin, and then all are kept.
+    const int64_t slots = selected.size(2);
+    on.params.unscored_keys = slots == 0 ? 0 : std::min(slots - 1, kLimit) * block_size + 1;
+    on.params.longest_range = call.params.longest_range;
+    on.launch(TopkJob{slots, view_of(selected), block_size, keep_first, keep_last});
+    return selected;
+  };
+  if (!casts_keys) return launch(call);
+  const SeenKeys seen(mask, q, keys, block_size);
+  const Tensor cast = seen.of(k);
+  IndexerCall on_seen("indexer_topk", q, cast, w, seen.mask, relu);
+  launch(on_seen);
+  return seen.kept.begin == 0 ? selected : selected.add_(selected.ge(0), seen.kept.begin / block_size);
 }
 
 Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& w,
@@ -78,9 +94,13 @@ Tensor indexer_lse(const Tensor& q, const Tensor& k, const Tensor& w, const Opti
 Tensor indexer_topk(const Tensor& q, const Tensor& k, const Tensor& w, SymInt topk,
                     const OptionalTensor& key_range, std::optional<bool> causal, bool relu,
                     MaxKeys max_keys, int64_t block_size, int64_t keep_first, int64_t keep_last) {
-  const FrontArguments a("indexer_topk", q.detach(), k.detach(), w.detach(), {}, key_range, causal);
-  return a.call<topk_kernel>("fulmen::_indexer_topk", topk, relu, max_keys, block_size, keep_first,
-                             keep_last);
+  const auto mask = MaskArguments::choose(Checker("indexer_topk", "q", q), q, k, {}, key_range, causal);
+  const Tensor queries = q.detach(), keys = k.detach();
+  const bool casts_keys = may_cast_later(queries, keys);
+  return Masked<topk_kernel>::call("fulmen::_indexer_topk", autocast_operand(queries),
+                                   casts_keys ? keys : autocast_operand(keys),
+                                   autocast_fp32(w.detach()), mask, topk, casts_keys, relu, max_keys,
+                                   block_size, keep_first, keep_last);
 }
 
 }  // namespace
@@ -89,13 +109,13 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   const std::string arguments =
       "(Tensor q, Tensor k, Tensor w, *, " FULMEN_MASK_SCHEMA ", bool relu=True) -> Tensor";
   define_front<indexer_scores>(library, "indexer_scores" + arguments);
-  define_kernel<scores_kernel>(library, indexer_schema("_indexer_scores", "", 1));
-  define_kernel<scores_backward>(library,
+  define_masked<scores_kernel>(library, indexer_schema("_indexer_scores", "", 1));
+  define_masked<scores_backward>(library,
                                  indexer_schema("_indexer_scores_backward", ", Tensor grad", 3));
 
   define_front<indexer_lse>(library, "indexer_lse" + arguments);
-  define_kernel<lse_kernel>(library, indexer_schema("_indexer_lse", "", 1));
-  define_kernel<lse_backward>(library, indexer_schema("_indexer_lse_backward", ", Tensor grad", 3));
+  define_masked<lse_kernel>(library, indexer_schema("_indexer_lse", "", 1));
+  define_masked<lse_backward>(library, indexer_schema("_indexer_lse_backward", ", Tensor grad", 3));
 
   const std::string options =
       FULMEN_MAX_KEYS_SCHEMA ", int block_size=1, int keep_first=0, int keep_last=0";
@@ -103,7 +123,7 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       library, "indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, " FULMEN_RANGE_SCHEMA
                ", bool relu=True" +
                    options + ") -> Tensor");
-  define_kernel<topk_kernel>(library, indexer_schema("_indexer_topk", ", SymInt topk", 1, options));
+  define_masked<topk_kernel>(library, indexer_schema("_indexer_topk", ", SymInt topk, bool casts_keys", 1, options));
 }
 
 }  // namespace fulmen

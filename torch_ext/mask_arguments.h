@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/mask.h"
-#include "torch_ext/tensors.h"
+#include "torch_ext/dispatch.h"
 
 namespace fulmen {
 
@@ -10,25 +10,50 @@ namespace fulmen {
 #define FULMEN_RANGE_SCHEMA "Tensor? key_range=None, bool? causal=None"
 #define FULMEN_MASK_SCHEMA "Tensor? indices=None, " FULMEN_RANGE_SCHEMA
 
+// A private operator takes them after its three operands.
+#define FULMEN_PRIVATE_MASK_SCHEMA "Tensor? indices, Tensor? key_range, bool causal"
+
 struct MaskArguments {
-  // In a front: refuses two masks, and is causal for none.
-  static MaskArguments choose(const Checker& check, const OptionalTensor& indices,
-                              const OptionalTensor& key_range, std::optional<bool> causal);
+  // In a front. With nothing given the mask is causal, unless that would leave queries without keys.
+  static MaskArguments choose(const Checker& check, const Tensor& q, const Tensor& k,
+                              const OptionalTensor& indices, const OptionalTensor& key_range,
+                              std::optional<bool> causal);
 
-  // The indexer's released private schemas spell a mask as a tensor and a name. The name is
-  // "causal" or "all", or else says what the tensor is: "key_range" or "indices".
-  static MaskArguments parse(const Checker& check, const OptionalTensor& selection,
-                             std::string_view name);
-  OptionalTensor selection() const { return indices ? indices : key_range; }
-  std::string_view name() const {
-    return indices ? "indices" : key_range ? "key_range" : causal ? "causal" : "all";
-  }
+  // For q [B,Sq,...]. On Meta it only checks.
+  Mask checked(const Checker& check, const Tensor& q, const SymInt& keys) const;
 
-  // For q [B,Sq,...] and k [B,Sk,...]. On Meta it only checks.
-  Mask checked(const Checker& check, const Tensor& q, const Tensor& k) const;
+  // The mask as tensors, for code that is written in ATen operators.
+  Tensor ranges(const Tensor& q, const SymInt& keys) const;       // int64 [B,Sq,2], clamped
+  Tensor listed_keys(const Tensor& q, const SymInt& keys) const;  // int64 [B,Sq,K]; -1 is empty
+  Tensor seen_columns(const Tensor& q, const SymInt& keys) const;  // bool [B,Sq,K] or [B,Sq,Sk]
 
   OptionalTensor indices, key_range;
   bool causal = false;
 };
+
+// Masked<Kernel>::flat is `Kernel` as the dispatcher calls it, with the mask spelled out.
+template <auto Kernel>
+struct Masked;
+
+template <class Result, class... Rest,
+          Result (*Kernel)(const Tensor&, const Tensor&, const Tensor&, const MaskArguments&,
+                           Rest...)>
+struct Masked<Kernel> {
+  static Result flat(const Tensor& a, const Tensor& b, const Tensor& c,
+                     const OptionalTensor& indices, const OptionalTensor& key_range, bool causal,
+                     Rest... rest) {
+    return Kernel(a, b, c, {indices, key_range, causal}, rest...);
+  }
+
+  static Result call(const char* name, const Tensor& a, const Tensor& b, const Tensor& c,
+                     const MaskArguments& mask, Rest... rest) {
+    return fulmen::call<&flat>(name, a, b, c, mask.indices, mask.key_range, mask.causal, rest...);
+  }
+};
+
+template <auto Kernel>
+void define_masked(torch::Library& library, const std::string& schema) {
+  define_kernel<&Masked<Kernel>::flat>(library, schema);
+}
 
 }  // namespace fulmen

@@ -12,10 +12,6 @@ namespace {
 using c10::SymDimVector;
 using c10::SymIntArrayRef;
 
-SymIntArrayRef batch_of(const Tensor& t) {
-  return t.sym_sizes().slice(0, std::max<int64_t>(t.dim() - 2, 0));
-}
-
 bool same(const SymInt& a, const SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); }
 
 bool is_one(const SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }

@@ -5,6 +5,10 @@
 
 namespace fulmen {
 
+inline c10::SymIntArrayRef batch_of(const Tensor& t) {
+  return t.sym_sizes().slice(0, std::max<int64_t>(t.dim() - 2, 0));
+}
+
 // beta · input + alpha · a @ b in `dtype`, with the batch shape `batch`. Where that has size 1 or
 // no dimension, the product is summed.
 Tensor call_product(const Tensor& a, const Tensor& b, const OptionalTensor& input,

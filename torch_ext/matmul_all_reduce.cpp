@@ -74,6 +74,9 @@ Tensor all_reduce_kernel(const Tensor& x1, const Tensor& x2, const OptionalTenso
   return out;
 }
 
+// Marks a tensor that every rank holds and uses in its own way, so that its gradient is a sum.
+Tensor replicated(const Tensor& x, GroupName) { return x.clone(at::MemoryFormat::Contiguous); }
+
 Tensor matmul_all_reduce(const Tensor& x1, const Tensor& x2, const OptionalTensor& bias,
                          const OptionalTensor& residual, GroupName group,
                          std::optional<at::ScalarType> reduce_dtype) {
@@ -95,6 +98,7 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       library,
       "_matmul_all_reduce(Tensor x1, Tensor x2, Tensor? bias, Tensor? residual, "
       "str? group, ScalarType reduce_dtype) -> Tensor");
+  define_composite<replicated>(library, "_replicated(Tensor x, str? group) -> Tensor");
 }
 
 }  // namespace fulmen

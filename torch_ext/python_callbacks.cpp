@@ -21,6 +21,11 @@ c10::IValue call_python(const char* name) {
 
 void cpu::run_signal_handlers() { call_python("fulmen_python::run_signal_handlers"); }
 
+void prepare_to_trace() {
+  TORCH_CHECK(!call_python("fulmen_python::prepare_to_trace").isNone(),
+              "fulmen: to compile, export or trace these operators, import fulmen first");
+}
+
 std::string default_group_name() {
   return call_python("fulmen_python::default_group_name").toOptional<std::string>().value_or("");
 }

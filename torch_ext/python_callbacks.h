@@ -9,4 +9,8 @@ namespace fulmen {
 // Empty before init_process_group.
 std::string default_group_name();
 
+// Gives the compiler's caches this build's identity. Without the Python package nothing can, nor
+// tell it which operators communicate, so then it raises.
+void prepare_to_trace();
+
 }  // namespace fulmen

@@ -5,7 +5,6 @@
 #include "csrc/cpu/runtime.h"
 
 namespace fulmen {
-namespace {
 
 bool follows_autocast(const Tensor& tensor) {
   const c10::DeviceType device = tensor.device().type();
@@ -13,11 +12,12 @@ bool follows_autocast(const Tensor& tensor) {
          tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
 }
 
-}  // namespace
+at::ScalarType autocast_dtype(const Tensor& tensor) {
+  return at::autocast::get_autocast_dtype(tensor.device().type());
+}
 
 Tensor autocast_operand(const Tensor& tensor) {
-  if (!follows_autocast(tensor)) return tensor;
-  return tensor.to(at::autocast::get_autocast_dtype(tensor.device().type()));
+  return follows_autocast(tensor) ? tensor.to(autocast_dtype(tensor)) : tensor;
 }
 
 Tensor autocast_fp32(const Tensor& tensor) {

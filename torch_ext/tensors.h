@@ -6,6 +6,9 @@
 
 namespace fulmen {
 
+bool follows_autocast(const Tensor& tensor);
+at::ScalarType autocast_dtype(const Tensor& tensor);
+
 // Under autocast, a product's operand takes the active dtype and everything else fp32.
 Tensor autocast_operand(const Tensor& tensor);
 Tensor autocast_fp32(const Tensor& tensor);

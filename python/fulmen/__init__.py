@@ -4,7 +4,8 @@ from importlib import import_module
 from types import ModuleType
 
 from . import _callbacks, _rules, distributed, nn, reference  # noqa: F401  (they register)
-from ._attention import attention, sparse_attention
+from ._attention import attention, merge_attention, sparse_attention
+from ._checkpointing import ops_to_save
 from ._indexer import (
     dense_lightning_indexer_kl_loss_grad,
     dense_lightning_indexer_kl_loss_grad_metadata,
@@ -36,7 +37,9 @@ __all__ = [
     "key_ranges",
     "matmul",
     "matmul_all_reduce",
+    "merge_attention",
     "nn",
+    "ops_to_save",
     "reference",
     "sparse_attention",
 ]

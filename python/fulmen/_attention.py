@@ -12,16 +12,27 @@ def sparse_attention(
     scale: float,
     sink: Tensor | None = None,
     value_dim: int | None = None,
+    key_range: Tensor | None = None,
+    causal: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention of each query on its `indices` [B,Sq,K], which all its heads share.
 
     q [B,Sq,Ha,Da], k [B,Sk,Hkv,Da] and v [B,Sk,Hkv,Dv] give out [B,Sq,Ha,Dv] and lse [B,Ha,Sq],
-    both differentiable. An index outside [0,Sk) is an empty slot. `sink` [Ha] is one more logit in
-    each head's denominator, and in the lse. `value_dim` takes only so many of v's first channels:
-    for absorbed MLA, passing k as v too lets the backward pass sum both gradients in one place.
+    both differentiable. An index is an empty slot if it lies outside [0,Sk), or outside a
+    `key_range` or the `causal` keys where one is given. `sink` [Ha] is one more logit in each
+    head's denominator, and in the lse. `value_dim` takes only so many of v's first channels: for
+    absorbed MLA, passing k as v too lets the backward pass sum both gradients in one place.
     """
     return ops.sparse_attention.default(
-        q, k, v, indices, scale=scale, sink=sink, value_dim=value_dim
+        q,
+        k,
+        v,
+        indices,
+        scale=scale,
+        sink=sink,
+        value_dim=value_dim,
+        key_range=key_range,
+        causal=causal,
     )
 
 
@@ -42,3 +53,13 @@ def attention(
     return ops.attention.default(
         q, k, v, scale=scale, key_range=key_range, causal=causal, sink=sink
     )
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The (out, lse) of one softmax over two disjoint sets of keys, from that of each.
+
+    A row that is empty in both gives 0, an lse of -inf, and zero gradients.
+    """
+    return ops.merge_attention.default(out_a, lse_a, out_b, lse_b)

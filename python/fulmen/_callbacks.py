@@ -5,9 +5,12 @@ import ctypes
 import torch
 
 from ._groups import default_name
+from ._rules.compile_cache import tag_cache_key
 
 _library = torch.library.Library("fulmen_python", "DEF")
 _library.define("run_signal_handlers() -> int")
 _library.define("default_group_name() -> str?")
+_library.define("prepare_to_trace() -> bool")
+_library.impl("prepare_to_trace", tag_cache_key, "CPU")
 _library.impl("run_signal_handlers", ctypes.pythonapi.PyErr_CheckSignals, "CPU")
 _library.impl("default_group_name", default_name, "CPU")

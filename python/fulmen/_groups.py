@@ -5,8 +5,10 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 
-Group: TypeAlias = dist.ProcessGroup | str | None
+Group: TypeAlias = dist.ProcessGroup | DeviceMesh | str | None
 _functional = torch.ops._c10d_functional
 
 
@@ -21,7 +23,15 @@ def name_of(group: Group, argument: str) -> str | None:
         return group
     if isinstance(group, int):  # what new_group() returns to the ranks outside it
         raise ValueError(f"fulmen: this rank should be a member of {argument}, and is not")
-    return group.group_name
+    return process_group(group, argument).group_name
+
+
+def process_group(group: dist.ProcessGroup | DeviceMesh, argument: str) -> dist.ProcessGroup:
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim != 1:
+        raise ValueError(f"fulmen: {argument} should be a mesh of one dimension, got {group.ndim}")
+    return group.get_group()
 
 
 def size_of(group: str | None) -> int:
@@ -32,6 +42,13 @@ def size_of(group: str | None) -> int:
 def all_reduced(x: Tensor, group: str | None, op: str = "sum") -> Tensor:
     total = _functional.all_reduce(x.detach().contiguous(), op, group or default_name())
     return _functional.wait_tensor(total)
+
+
+def replicated_like(x: Tensor, constant: Tensor) -> Tensor:
+    """A DTensor takes no plain tensor beside it."""
+    if not isinstance(x, DTensor) or isinstance(constant, DTensor):
+        return constant
+    return DTensor.from_local(constant, x.device_mesh, [Replicate()] * x.device_mesh.ndim)
 
 
 class Stacked(torch.autograd.Function):

@@ -1,9 +1,10 @@
 """The indexer's operators. docs/indexer.md defines them; fulmen.reference spells them out.
 
-Shapes: q [B,Sq,H,D], k [B,Sk,D], w [B,Sq,H]. A query sees its `indices` ([B,Sq,K]; a value outside
-[0,Sk) is an empty slot), or the keys start <= s < end of its row of `key_range` ([Sq,2] or
-[B,Sq,2]), or else the `causal` ones (the default; aligned bottom-right). With indices, a target or
-the scores have a column for each slot: [B,Sq,K]. `relu=False` leaves the ReLU out of the scores.
+Shapes: q [B,Sq,H,D], k [B,Sk,D], w [B,Sq,H]. A query sees the keys start <= s < end of its row of
+`key_range` ([Sq,2] or [B,Sq,2]), or the `causal` ones (aligned bottom-right), or its `indices`
+([B,Sq,K]; a value outside [0,Sk) is an empty slot), or those of its indices that are in its range.
+With none of these the mask is causal. With indices, a target or the scores have a column for each
+slot: [B,Sq,K]. `relu=False` leaves the ReLU out of the scores.
 `max_keys` promises that no `key_range` is longer, which saves packed input many launches on CUDA.
 """
 

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._groups import replicated_like
 from ._library import ops
+from ._packing import document_bounds
 
 INT32_MAX = 2**31 - 1
+SPARE_SLOTS = 1 << 16  # that a selection may have beyond the number of keys
 
 
 def key_ranges(
-    seqlen_q: int,
+    seqlen_q: int | None = None,
     seqlen_k: int | None = None,
     *,
     causal: bool = True,
@@ -21,6 +24,8 @@ def key_ranges(
     compress_ratio: int = 1,
     query_offset: int | Sequence[int] | Tensor | None = None,
     device: torch.device | str | None = None,
+    position_ids: Tensor | None = None,
+    document_ids: Tensor | None = None,
 ) -> Tensor:
     """The keys start <= s < end that each query sees, as int32 [seqlen_q, 2].
 
@@ -28,6 +33,9 @@ def key_ranges(
     first (query_offset + i + 1) // compress_ratio keys, and of those the last `window`.
     `query_offset`, one value or one per document, defaults to Lk - Lq without compression and to 0
     with it. Rows outside every document are empty. Nothing here waits for a device.
+
+    `position_ids` or `document_ids`, [B,S], give [B,S,2] for a batch of packed rows. A document
+    starts where the position is 0 or falls, or where the number changes. A negative one is padding.
     """
     _check_size("seqlen_q", seqlen_q, 0)
     _check_size("seqlen_k", seqlen_k, 0)
@@ -39,6 +47,13 @@ def key_ranges(
             raise TypeError(f"fulmen.key_ranges: {name} should be a tensor, got {kind}")
     if window is not None and not causal:
         raise ValueError("fulmen.key_ranges: window should come with causal=True, got False")
+    if position_ids is not None or document_ids is not None:
+        others = (cu_seqlens_q, cu_seqlens_k, seqlen_k, query_offset)
+        ids = _checked_ids(position_ids, document_ids, seqlen_q, others)
+        bounds = document_bounds(position_ids, document_ids)
+        return _ranges_in_rows(*bounds, ids >= 0, causal, window, compress_ratio).to(device)
+    if seqlen_q is None:
+        raise TypeError("fulmen.key_ranges: seqlen_q, position_ids or document_ids should be given")
     if cu_seqlens_k is not None and cu_seqlens_q is None:
         raise ValueError("fulmen.key_ranges: cu_seqlens_k should come with cu_seqlens_q, got None")
     offset_is_unknown = causal and compress_ratio > 1 and query_offset is None
@@ -68,9 +83,64 @@ def key_ranges(
         if query_offset is not None:
             offset = _per_document(query_offset, documents, row.device)[document]
         count = ((offset + i + 1) // compress_ratio).clamp_min(0).minimum(lk)
-    count = torch.where((i >= 0) & (i < lq), count, 0)
+    return _last_keys(first_key, torch.where((i >= 0) & (i < lq), count, 0), window)
+
+
+def _checked_ids(
+    position_ids: Tensor | None,
+    document_ids: Tensor | None,
+    seqlen_q: int | None,
+    others: Sequence[object],
+) -> Tensor:
+    name = "document_ids" if position_ids is None else "position_ids"
+    ids = document_ids if position_ids is None else position_ids
+    if sum(x is not None for x in (position_ids, document_ids, *others)) > 1:
+        raise ValueError(
+            f"fulmen.key_ranges: {name} should come without the other kind of ids, cu_seqlens, "
+            "seqlen_k and query_offset"
+        )
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"fulmen.key_ranges: {name} should be a tensor, got {type(ids).__name__}")
+    is_integer = not ids.is_floating_point() and ids.dtype != torch.bool
+    if not is_integer or ids.dim() not in (1, 2) or seqlen_q not in (None, ids.shape[-1]):
+        length = "S" if seqlen_q is None else seqlen_q
+        raise ValueError(
+            f"fulmen.key_ranges: {name} should be integers of shape [B, {length}] or [{length}], "
+            f"got {ids.dtype} {list(ids.shape)}"
+        )
+    return ids
+
+
+def _ranges_in_rows(
+    start: Tensor, end: Tensor, is_real: Tensor, causal: bool, window: int | None, ratio: int
+) -> Tensor:
+    token, keys = torch.arange(start.shape[-1], device=start.device), (end - start) // ratio
+    first_key = keys.where(token == start, 0).cumsum(-1) - keys
+    count = (token - start + 1) // ratio if causal else keys
+    return _last_keys(first_key, count.where(is_real, 0), window)
+
+
+def _last_keys(first_key: Tensor, count: Tensor, window: int | None) -> Tensor:
     start = first_key if window is None else first_key + (count - window).clamp_min(0)
-    return torch.stack([start, first_key + count], dim=1).to(torch.int32)
+    return torch.stack([start, first_key + count], dim=-1).to(torch.int32)
+
+
+def stated_ranges(
+    who: str, q: Tensor, keys: int, key_range: Tensor | None, causal: bool | None = None
+) -> Tensor:
+    """The ranges that an operator would give q [B,Sq,...], under the same rules."""
+    if key_range is not None and causal is not None:
+        raise ValueError(
+            f"fulmen.{who}: only one of key_range and causal should be given, got both"
+        )
+    if key_range is not None:
+        return key_range
+    if causal is None and q.shape[1] > keys:
+        raise ValueError(
+            f"fulmen.{who}: key_range or causal should be given for {q.shape[1]} queries on "
+            f"{keys} keys, as the causal default would leave the first queries without a key"
+        )
+    return key_ranges(q.shape[1], keys, causal=causal is not False, device=q.device)
 
 
 def explicit_ranges(key_range: Tensor | None, q: Tensor, keys: int) -> Tensor:
@@ -93,8 +163,11 @@ def block_keys(
         problem = f"blocks should be int32 or int64 [B,Sq,K], got {blocks.dtype} {[*blocks.shape]}"
     elif block_size < 1 or seqlen_k < 0 or seqlen_k > INT32_MAX:
         problem = f"expected block_size >= 1 and 0 <= seqlen_k < 2^31, got {block_size}, {seqlen_k}"
-    elif key_range is not None and causal is not None:
-        problem = "only one of key_range and causal should be given"
+    elif max(blocks.shape[2], 1) * block_size > seqlen_k + SPARE_SLOTS:
+        problem = (
+            f"K·block_size should be at most {SPARE_SLOTS} more than the {seqlen_k} keys, "
+            f"got {blocks.shape[2]}·{block_size}"
+        )
     elif key_range is not None and key_range.shape not in (
         (blocks.shape[1], 2),
         (*blocks.shape[:2], 2),
@@ -102,14 +175,14 @@ def block_keys(
         problem = f"key_range should have shape [Sq,2] or [B,Sq,2], got {[*key_range.shape]}"
     if problem:
         raise ValueError(f"fulmen.block_keys: {problem}")
-    if key_range is None:
-        causal = causal is not False
-        key_range = key_ranges(blocks.shape[1], seqlen_k, causal=causal, device=blocks.device)
+    key_range = replicated_like(
+        blocks, stated_ranges("block_keys", blocks, seqlen_k, key_range, causal)
+    )
     start, end = key_range.long().clamp(0, seqlen_k)[..., None, :].unbind(-1)
     first = blocks.long().clamp(-1, seqlen_k) * block_size
     # Only the last steps have the result's size, and they are in int32.
     low, high = ((bound - first).clamp(0, block_size).int()[..., None] for bound in (start, end))
-    offset = torch.arange(block_size, dtype=torch.int32, device=blocks.device)
+    offset = replicated_like(blocks, torch.arange(block_size, device=blocks.device).int())
     keys = first.int()[..., None] + offset
     return keys.masked_fill_((offset < low) | (offset >= high), -1).flatten(2)
 
@@ -119,15 +192,17 @@ def count_nonempty_rows(
     keys: int,
     indices: Tensor | None = None,
     key_range: Tensor | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
 ) -> Tensor:
     """What a "mean" loss divides by, on q's device."""
-    if indices is not None:
-        return ((indices >= 0) & (indices < keys)).any(-1).sum()
     if key_range is None:
+        causal = indices is None if causal is None else causal
         key_range = key_ranges(q.shape[1], keys, causal=causal, device=q.device)
-    start, end = key_range.long().clamp(0, keys).unbind(-1)
-    return (start < end).expand(q.shape[:2]).sum()
+    start, end = key_range.long().clamp(0, keys).split(1, -1)
+    if indices is not None:
+        start, end = replicated_like(indices, start), replicated_like(indices, end)
+        return ((indices >= start) & (indices < end)).any(-1).sum()
+    return (start < end).expand(*q.shape[:2], 1).sum()
 
 
 def _check_size(name: str, value: int | None, lowest: int) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
-from ._groups import Stacked, all_reduced
+from ._groups import Stacked, all_reduced, process_group
 from ._indexer import indexer_kl_loss
-from ._ranges import count_nonempty_rows, explicit_ranges
+from ._ranges import count_nonempty_rows, stated_ranges
 
 _functional = torch.ops._c10d_functional
 
@@ -69,10 +70,11 @@ def indexer_kl_loss_by_rows(
     attn_q: Tensor,
     attn_k: Tensor,
     *,
-    head_group: ProcessGroup,
+    head_group: ProcessGroup | DeviceMesh,
     attn_lse: Tensor | None = None,
     key_range: Tensor | None = None,
     reduction: str = "mean",
+    causal: bool | None = None,
     attn_k_is_replicated: bool = False,
     **options: Any,
 ) -> Tensor:
@@ -83,7 +85,9 @@ def indexer_kl_loss_by_rows(
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f"fulmen: reduction should be 'mean' or 'sum' here, got {reduction!r}")
-    split, ranges = RowSplit(head_group, q.shape[1]), explicit_ranges(key_range, q, k.shape[1])
+    head_group = process_group(head_group, "head_group")
+    ranges = stated_ranges("indexer_kl_loss_by_rows", q, k.shape[1], key_range, causal)
+    split, ranges = RowSplit(head_group, q.shape[1]), ranges.expand(*q.shape[:2], 2)
     if attn_lse is not None:
         attn_lse = split.all_heads_of_own_rows(attn_lse.mT[..., None])[..., 0].mT
     own = indexer_kl_loss(

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from ._groups import Group, Stacked, all_reduced
+from ._groups import Group, Stacked, all_reduced, process_group
 from ._indexer import indexer_kl_loss, indexer_topk
 from ._ranges import count_nonempty_rows, key_ranges
 from ._rows import indexer_kl_loss_by_rows
@@ -66,7 +67,7 @@ class ContextParallel:
         seqlen_k: int | None = None,
         *,
         layout: str = "contiguous",
-        group: dist.ProcessGroup | None = None,
+        group: dist.ProcessGroup | DeviceMesh | None = None,
         query_sizes: Sequence[int] | None = None,
         key_sizes: Sequence[int] | None = None,
     ) -> None:
@@ -74,6 +75,7 @@ class ContextParallel:
             raise ValueError(
                 f"ContextParallel: layout should be 'contiguous' or 'zigzag', got {layout!r}"
             )
+        group = None if group is None else process_group(group, "group")
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("ContextParallel: this rank should be a member of group, and is not")
@@ -100,6 +102,14 @@ class ContextParallel:
         """This rank's rows of fulmen.key_ranges for the whole sequence."""
         return self.shard(key_ranges(self._queries.length, self._keys.length, **options), 0)
 
+    def _causal_ranges(self, device: torch.device) -> Tensor:
+        if self._queries.length > self._keys.length:
+            raise ValueError(
+                f"ContextParallel: key_range should be given for {self._queries.length} queries on "
+                f"{self._keys.length} keys, as the causal default would leave the first without one"
+            )
+        return self.key_ranges(device=device)
+
     def gather(self, keys: Tensor) -> Tensor:
         """All the keys [B,Sk,...] in order, from this rank's. The gradient is reduce-scattered."""
         held, most = self._keys.held[self.rank], max(self._keys.held)
@@ -111,18 +121,22 @@ class ContextParallel:
         padded = torch.nn.functional.pad(keys, (0, 0) * (keys.dim() - 2) + (0, most - held))
         return self._keys.join(Stacked.apply(padded, self._group, self.size).unbind())
 
+    def totals(self, total: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        """Each summed over the ranks. The gradient is that of this rank's own term."""
+        sums = all_reduced(torch.stack([total.double(), count.double()]), self._group)
+        return sums[0].to(total.dtype) + (total - total.detach()), sums[1].to(count.dtype)
+
     def mean(self, total: Tensor, count: Tensor) -> Tensor:
         """Σ total / Σ count over the ranks. Its gradient is that of this rank's own term."""
-        sums = all_reduced(torch.stack([total.double(), count.double()]), self._group)
-        own = total - total.detach()
-        return ((sums[0] + own) / sums[1].clamp_min(1)).to(total.dtype)
+        whole, rows = self.totals(total.double(), count)
+        return (whole / rows.clamp_min(1)).to(total.dtype)
 
     def indexer_topk(
         self, q: Tensor, k: Tensor, w: Tensor, topk: int, *, key_range: Tensor | None = None
     ) -> Tensor:
         """fulmen.indexer_topk on this rank's shards. The indices count in the whole sequence."""
         if key_range is None:
-            key_range = self.key_ranges(device=q.device)
+            key_range = self._causal_ranges(q.device)
         return indexer_topk(q, self.gather(k.detach()), w, topk, key_range=key_range)
 
     def indexer_kl_loss(
@@ -146,7 +160,7 @@ class ContextParallel:
         q, k and w get their rows of the whole gradient, so a parameter's is the sum over the ranks.
         """
         if indices is None and key_range is None:
-            key_range = self.key_ranges(device=q.device)
+            key_range = self._causal_ranges(q.device)
         loss = indexer_kl_loss(
             q,
             self.gather(k),
@@ -163,5 +177,5 @@ class ContextParallel:
         if reduction == "none":
             return loss
         if reduction == "sum":
-            return self.mean(loss, loss.new_zeros(()))
+            return self.totals(loss, loss.new_zeros(()))[0]
         return self.mean(loss, count_nonempty_rows(q, self._keys.length, indices, key_range))

@@ -30,16 +30,13 @@ def _seen(
 ) -> Tensor:
     """Whether a query sees a column: [B,Sq,Sk], or [B,Sq,K] with indices."""
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    if indices is not None:
-        return (indices >= 0) & (indices < keys)
-    key = torch.arange(keys, device=q.device)
+    key = torch.arange(keys, device=q.device) if indices is None else indices
+    seen = (key >= 0) & (key < keys)
     if key_range is not None:
-        seen = (key >= key_range[..., :1]) & (key < key_range[..., 1:])
-    elif causal is False:
-        seen = torch.ones_like(key, dtype=torch.bool)
-    else:
-        seen = key <= torch.arange(queries, device=q.device)[:, None] + keys - queries
-    return seen.expand(batch, queries, keys)
+        seen = seen & (key >= key_range[..., :1]) & (key < key_range[..., 1:])
+    elif causal or (causal is None and indices is None):
+        seen = seen & (key <= torch.arange(queries, device=q.device)[:, None] + keys - queries)
+    return seen.expand(batch, queries, key.shape[-1])
 
 
 def _logsumexp(x: Tensor, seen: Tensor) -> Tensor:
@@ -285,10 +282,24 @@ def sparse_attention(
     scale: float,
     sink: Tensor | None = None,
     value_dim: int | None = None,
+    key_range: Tensor | None = None,
+    causal: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    p, lse = _softmax(scale * _products(q, k, indices), _seen(q, k, indices, None, None), sink)
+    seen = _seen(q, k, indices, key_range, causal)
+    indices = indices.where(seen, -1)
+    p, lse = _softmax(scale * _products(q, k, indices), seen, sink)
     values = _for_each_head(_gather(v[..., :value_dim], indices), q)
     return torch.einsum("bths,btshd->bthd", p.to(v.dtype), values), lse
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    both, outs = torch.stack([lse_a, lse_b], -1), torch.stack([out_a, out_b], -1)
+    lse = _logsumexp(both, ~both.isinf())
+    shares = torch.where(both.isinf(), -math.inf, both - lse[..., None]).exp()
+    outs = torch.where(both.isinf().transpose(1, 2)[..., None, :], 0, outs)
+    return (outs * shares.transpose(1, 2)[..., None, :]).sum(-1).to(out_a.dtype), lse
 
 
 def dense_lightning_indexer_kl_loss_grad(

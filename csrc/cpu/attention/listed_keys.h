@@ -29,7 +29,7 @@ class ListedRanges {
   static constexpr int64_t kDenseKeysPerGather = 3;
 
   static bool may_pay(const AttentionParams& p) {
-    const bool has_results = !p.grad_out || (p.out && p.dv);
+    const bool has_results = !p.grad_out || p.dv;
     return p.indices && has_results && p.group() <= 4 && p.queries >= 256 && p.slots >= 64 &&
            p.keys <= 1 << 30;
   }
@@ -37,11 +37,11 @@ class ListedRanges {
   // Returns how many keys are listed. A mask cannot count a key twice, so that is -1 unless they
   // ascend, as top-k's do.
   int64_t find_range(const AttentionParams& p, int64_t row) const {
-    const Row indices = p.indices.row(row / p.queries, row % p.queries);
+    const KeyList listed = p.list(row / p.queries, row % p.queries);
     int64_t count = 0, begin = 0, end = 0;
     for (int64_t slot = 0; slot < p.slots; ++slot) {
-      const int64_t key = indices.integer(slot);
-      if (key < 0 || key >= p.keys) continue;
+      const int64_t key = listed.key(slot);
+      if (key < 0) continue;
       if (key < end) return -1;
       begin = count++ == 0 ? key : begin, end = key + 1;
     }

@@ -77,9 +77,9 @@ void mark_listed_keys(const AttentionParams& p, RowRun<T>& run, uint64_t* bits) 
     const int64_t query = run.query[i];
     uint64_t heads = 0;
     for (; i < run.count && run.query[i] == query; ++i) heads |= uint64_t{1} << i;
-    const Row indices = p.indices.row(run.batch, query);
+    const KeyList listed = p.list(run.batch, query);
     for (int64_t slot = 0; slot < p.slots; ++slot) {
-      const int64_t key = indices.integer(slot);
+      const int64_t key = listed.key(slot);
       if (key >= first && key < run.keys.end) bits[key] |= heads;
     }
   }

@@ -13,13 +13,13 @@ struct Selection {
   // `memory` holds two values for each of the mask's columns.
   Selection(const Mask& mask, int64_t b, int64_t t, int64_t* memory)
       : keys(memory), slots(memory + mask.columns()) {
-    const Span range = mask.indices ? Span{} : mask.visible(b, t);
+    const KeyList listed = mask.list(b, t);
+    const Span range = mask.indices ? Span{} : listed.seen;
     for (; size < range.size(); ++size) keys[size] = slots[size] = range.begin + size;
-    const Row indices = mask.indices.row(b, t);
     for (int64_t slot = 0; slot < mask.slots; ++slot) {
-      keys[size] = indices.integer(slot);
+      keys[size] = listed.key(slot);
       slots[size] = slot;
-      size += keys[size] >= 0 && keys[size] < mask.keys;
+      size += keys[size] >= 0;
     }
   }
 

@@ -21,7 +21,7 @@ find_query_states(const AttentionParams p, QueryState<T>* states) {
   if (row >= p.batch * p.heads * p.queries) return;
   const int64_t t = row % p.queries, head = row / p.queries % p.heads;
   const int64_t b = row / p.queries / p.heads;
-  const Span keys = p.visible(b, t);  // all of them, if they are listed
+  const Span keys = p.visible(b, t);
   T delta = 0;
   for (int64_t d = lane_index(); d < p.value_dim && !keys.empty(); d += 32) {
     delta += read<T>(p.out.row(b, t, head), d) * read<T>(p.grad_out.row(b, t, head), d);

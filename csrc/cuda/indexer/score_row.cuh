@@ -12,7 +12,8 @@ struct ScoreRow {
       : mask(mask),
         b((rows.first + block_index()) / mask.queries),
         t((rows.first + block_index()) % mask.queries),
-        seen(mask.indices ? Span{0, mask.slots} : mask.visible(b, t)),
+        listed(mask.list(b, t)),
+        seen(mask.indices ? Span{0, mask.slots} : listed.seen),
         scores{rows.scores + block_index() * rows.stride, rows.column_mask},
         rows(rows) {}
 
@@ -26,7 +27,7 @@ struct ScoreRow {
   }
 
   FULMEN_DEVICE bool sees(int64_t s) const {
-    return s >= seen.begin && s < seen.end && (!mask.indices || mask.holds_key(b, t, s));
+    return s >= seen.begin && s < seen.end && (!mask.indices || listed.key(s) >= 0);
   }
 
   template <class Term>
@@ -62,6 +63,7 @@ struct ScoreRow {
 
   const Mask& mask;
   const int64_t b, t;
+  const KeyList listed;
   const Span seen;  // but for empty slots
   const Columns<T> scores;
   const ScoreRows<T>& rows;

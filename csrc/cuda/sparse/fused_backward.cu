@@ -159,7 +159,7 @@ void run_backward(const AttentionParams& p) {
 }  // namespace
 
 bool fused_backward(const AttentionParams& p) {
-  if (p.deterministic || !p.out || !has_aligned_rows(p.grad_out)) return false;
+  if (p.deterministic || !has_aligned_rows(p.grad_out)) return false;
   return with_fused_shape(
       AttentionShapes<FusedPass::kBackward>{}, p, device_limits(),
       [&](auto element, auto shape) { run_backward<decltype(element), decltype(shape)>(p); });

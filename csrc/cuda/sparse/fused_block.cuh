@@ -205,6 +205,9 @@ struct FusedBlock {
     return reinterpret_cast<int*>(shared_memory() + S::kKeysAt) + tile % 3 * S::kKeys;
   }
 
+  // The end of the slots in use, and then the query's range, for which there are no registers.
+  FULMEN_DEVICE static int* found() { return key_list(0) + 3 * S::kKeys; }
+
   // As it is loaded. Any arithmetic on it would wait for the load.
   struct Index {
     int low = -1, high = 0;
@@ -216,20 +219,23 @@ struct FusedBlock {
   }
 
   FULMEN_DEVICE int key_of(Index index) const {
-    return index.high == 0 && index.low >= 0 && index.low < p.keys ? index.low : -1;
+    const int* seen = found() + 1;
+    return index.high == 0 && index.low >= seen[0] && index.low < seen[1] ? index.low : -1;
   }
 
   // Early causal queries have few keys, and then many empty slots.
   FULMEN_DEVICE int end_of_keys(int begin, int end) const {
-    int* found = key_list(0) + 3 * S::kKeys;
-    if (thread_index() == 0) *found = begin;
+    if (thread_index() == 0) {
+      const Span seen = p.visible(b, t);
+      found()[0] = begin, found()[1] = seen.begin, found()[2] = seen.end;
+    }
     sync_block();
     int slot = end - 1 - thread_index();
     while (slot >= begin && key_of(index_in(slot)) < 0) slot -= S::kBlockThreads;
     slot = reduce_lanes<32>(slot, Larger{});
-    if (lane_index() == 0) atomic_max(found, slot + 1);
+    if (lane_index() == 0) atomic_max(found(), slot + 1);
     sync_block();
-    return *found;
+    return *found();
   }
 
   // Tile row i is row pick(i), or zeros if that is negative. Eight threads share a row.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "csrc/cuda/fragments.cuh"
+#include "csrc/mask.h"
 
 namespace fulmen::cuda {
 
@@ -10,29 +11,29 @@ constexpr int kSlotAlign = 128;
 
 // Some queries, numbered through the whole batch, and their slots.
 struct QueryBlock {
-  int64_t first, queries;  // `queries` of one batch entry
+  int64_t first;
   int rows;
-  int64_t slots, padded_slots, keys;
-  View indices;
+  int64_t slots, padded_slots;
+  Mask mask;
   int tokens_per_key = 1;
 
   // The block as the teacher sees it, with a slot for each token of a pool.
   QueryBlock of_tokens(int pool_size) const {
     const int64_t tokens = slots * pool_size;
-    return {first, queries, rows, tokens, round_up(tokens, kSlotAlign), keys, indices, pool_size};
+    return {first, rows, tokens, round_up(tokens, kSlotAlign), mask, pool_size};
   }
 
-  FULMEN_DEVICE int64_t batch(int64_t row) const { return (first + row) / queries; }
-  FULMEN_DEVICE int64_t query(int64_t row) const { return (first + row) % queries; }
+  FULMEN_DEVICE int64_t batch(int64_t row) const { return (first + row) / mask.queries; }
+  FULMEN_DEVICE int64_t query(int64_t row) const { return (first + row) % mask.queries; }
 
-  FULMEN_DEVICE Row indices_of(int64_t row) const { return indices.row(batch(row), query(row)); }
+  FULMEN_DEVICE KeyList list(int64_t row) const { return mask.list(batch(row), query(row)); }
 
   // -1 for an empty slot.
-  FULMEN_DEVICE int64_t key(Row listed, int64_t slot) const {
+  FULMEN_DEVICE int64_t key(const KeyList& listed, int64_t slot) const {
     if (slot >= slots) return -1;
     const int64_t place = tokens_per_key == 1 ? slot : slot / tokens_per_key;
-    const int64_t value = listed.integer(place);
-    return value >= 0 && value < keys ? (value - place) * tokens_per_key + slot : -1;
+    const int64_t value = listed.key(place);
+    return value >= 0 ? (value - place) * tokens_per_key + slot : -1;
   }
 };
 
@@ -129,7 +130,7 @@ template <class E>
 struct GatherOperands {
   FULMEN_DEVICE GatherOperands(const QueryBlock& block, const Sides& sides,
                                const GatherTile<E>& tile)
-      : listed(block.indices_of(tile.row)),
+      : listed(block.list(tile.row)),
         first_pair((int64_t{tile.row} * sides.head_count + tile.kv_head * sides.group()) *
                    block.padded_slots) {
     const int64_t b = block.batch(tile.row), t = block.query(tile.row);
@@ -138,7 +139,7 @@ struct GatherOperands {
     table = {k.row(b, 0, tile.kv_head).data, k.dtype, k.leading[1], k.stride};
   }
 
-  Row listed;
+  KeyList listed;
   int64_t first_pair;  // of the group, in a [row][head][slot] array
   MatrixView heads, table;
 };
@@ -201,7 +202,7 @@ gathered_scatter(const QueryBlock block, const Sides sides, const Weights<E> wei
   const GatherOperands<E> x(block, sides, tile);
   const E* columns = weights.values + x.first_pair + tile.first_row;
   const auto factor = weights.factor(tile.row);
-  const int64_t first_key = block.batch(tile.row) * block.keys;
+  const int64_t first_key = block.batch(tile.row) * block.mask.keys;
   tile.template multiply<Depth::kDownColumns, Depth::kDownColumns>(
       sides.group(),
       [&](auto left, auto right, int64_t head) {

@@ -19,7 +19,7 @@ struct HeadRow {
     head = index % heads;
     b = block.batch(row);
     t = block.query(row);
-    listed = block.indices.row(b, t);
+    listed = block.mask.list(b, t);
   }
 
   // Calls body(position in a [row][head][slot] array, whether the slot holds a key).
@@ -53,7 +53,7 @@ struct HeadRow {
   int64_t index, b, t;
   int row, head;
   bool exists;
-  Row listed;
+  KeyList listed;
 };
 
 }  // namespace fulmen::cuda

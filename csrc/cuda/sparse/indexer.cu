@@ -72,7 +72,7 @@ sum_heads(const IndexerParams p, const QueryBlock block, const SparseWork<E> wor
       }
     }
     if (OfTeacher && p.teacher.group) {
-      const bool holds_key = block.key(block.indices_of(row), slot) >= 0;
+      const bool holds_key = block.key(block.list(row), slot) >= 0;
       sum = holds_key ? sum * static_cast<T>(exp(work.levels[row] - work.shared_levels[row])) : 0;
     }
     (OfTeacher ? work.teacher : work.scores)[i] = sum;

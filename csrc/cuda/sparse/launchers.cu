@@ -16,11 +16,11 @@ add_in_order(const QueryBlock block, int64_t width, const T* per_slot, T* sums) 
   int64_t row = thread_index() / block.slots, slot = thread_index() % block.slots;
   const int64_t row_step = kThreads / block.slots, slot_step = kThreads % block.slots;
   int64_t listed_row = -1, first_key = 0;
-  Row listed{};
+  KeyList listed{};
   for (int64_t first = 0; first < total; first += kThreads) {
     if (row < block.rows && row != listed_row) {
-      listed = block.indices_of(listed_row = row);
-      first_key = block.batch(row) * block.keys;
+      listed = block.list(listed_row = row);
+      first_key = block.batch(row) * block.mask.keys;
     }
     const int64_t key = row < block.rows ? block.key(listed, slot) : -1;
     const bool mine = key >= 0 && (key & (block_count() - 1)) == block_index();
@@ -57,7 +57,7 @@ QueryBlock largest_query_block(const Mask& mask, int64_t bytes_per_slot) {
   const int64_t fit =
       workspace_limit() / (clamp(padded, kSlotAlign, INT64_MAX) * (bytes_per_slot + 1));
   const int rows = clamp(clamp(fit, 0, mask.batch * mask.queries), 1, 1 << 16);
-  return {0, mask.queries, rows, mask.slots, padded, mask.keys, mask.indices};
+  return {0, rows, mask.slots, padded, mask};
 }
 
 template <class E>
@@ -81,7 +81,7 @@ void Gathered<E>::scatter(const QueryBlock& block, const Sides& sides, Weights<E
   if (per_slot == nullptr || blocks == 0) return;
   // A power of two. Every owner reads every index, so few terms get few owners.
   int owners = 1;
-  while (owners < 512 && owners < block.keys && owners * 1024 < blocks * sides.dim / 8) owners *= 2;
+  while (owners < 512 && owners < block.mask.keys && owners * 1024 < blocks * sides.dim / 8) owners *= 2;
   launch(add_in_order<T>, owners, kThreads, kOwnerBytes, block, int64_t{sides.kv_heads} * sides.dim,
          per_slot, sums);
 }

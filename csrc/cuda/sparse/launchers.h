@@ -11,7 +11,7 @@ QueryBlock largest_query_block(const Mask& mask, int64_t bytes_per_slot);
 
 template <class Body>
 void for_each_query_block(QueryBlock block, int64_t batch, Body body) {
-  const int64_t total = batch * block.queries, step = block.rows;
+  const int64_t total = batch * block.mask.queries, step = block.rows;
   for (block.first = 0; block.first < total; block.first += step) {
     block.rows = clamp(total - block.first, 0, step);
     body(block);

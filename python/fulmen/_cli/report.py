@@ -27,7 +27,7 @@ def summary(report: dict[str, Any]) -> str:
     closed = "the window is as good as dense" if gap is None else f"closes {gap:.2f} of the gap"
     return (
         f"The top {report['topk']} of {report['tokens']} keys:\n"
-        f"  recall          {listed(report['recall'], 3)}\n"
+        f"  recall          {listed(report['recall'], 3) or 'no query had to choose'}\n"
         f"  perplexity      {listed(report['perplexity'], 1)}\n"
         f"  retrieval loss  {listed(losses, 2)}  ({closed})\n"
         f"  forward, in ms  {listed({kind: speed[kind] * 1e3 for kind in ('dense', 'sparse')}, 0)}"

@@ -1,3 +1,6 @@
-"""How the private operators behave under autograd, vmap, DTensor and FlopCounterMode."""
+"""How the private operators behave under vmap, DTensor, FlopCounterMode and the compiler.
 
-from . import all_reduce, attention, dtensor, indexer, matmul, quantize, repeat  # noqa: F401
+Their gradients are in torch_ext/autograd.
+"""
+
+from . import collectives, dtensor, flops, vmap  # noqa: F401

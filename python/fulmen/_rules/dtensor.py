@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._library import ops
 from .._ranges import count_nonempty_rows
-from .register import by_name, mask_of, register_subclass
+from .arguments import by_name, library
 
 Labels = dict[str, str]  # one letter for each leading dimension of an argument; "." is unlabelled
 
@@ -39,7 +39,13 @@ class ShardedCall:
                     f"on the other arguments' mesh, got {'a Tensor' if plain else 'another mesh'}"
                 )
 
-        self.sharded = [self._choose(distributed, d, shardable) for d in range(self.mesh.ndim)]
+        self.sharded: list[str | None] = []
+        for mesh_dim in range(self.mesh.ndim):  # one of them at most shards the heads
+            still = shardable.replace("h", "") if "h" in self.sharded else shardable
+            even = heads_split_evenly(given, self.mesh.size(mesh_dim))
+            self.sharded.append(
+                self._choose(distributed, mesh_dim, still if even else still.replace("h", ""))
+            )
         self.local = {name: self._cut(name, value) for name, value in given.items()}
 
     def _choose(self, tensors: dict[str, DTensor], mesh_dim: int, shardable: str) -> str | None:
@@ -95,24 +101,45 @@ def _on_meta(value: Any) -> Any:
 
 
 def register(packet: OpOverloadPacket, rule: Callable[..., Sequence[Tensor]]) -> None:
-    def handler(op: OpOverload, types: Any, arguments: Sequence[Any], options: Any) -> Any:
+    def handler(
+        cls: type, op: OpOverload, types: Any, arguments: Sequence[Any], options: Any
+    ) -> Any:
         with torch.no_grad():
             results = rule(op, by_name(packet, arguments))
         return results[0] if len(results) == 1 else tuple(results)
 
-    register_subclass(packet, DTensor, handler)
+    torch.library.register_torch_dispatch(packet.default, DTensor, handler, lib=library)
 
 
-# b is the batch and t the query.
+# b is the batch, t the query, and h attention's head.
 ROWS: Labels = {
-    **dict.fromkeys(
-        ["q", "w", "attn_q", "selection", "indices", "key_range", "target", "out"], "bt"
-    ),
-    **dict.fromkeys(["grad", "grad_out", "dq", "dw", "grad_dq", "grad_dw", "grad_softmax"], "bt"),
-    **dict.fromkeys(["k", "v", "attn_k", "dk", "grad_dk"], "b"),
-    **dict.fromkeys(["attn_lse", "grad_lse", "lse"], "b.t"),
+    **dict.fromkeys(["q", "w", "indices", "key_range", "target"], "bt"),
+    **dict.fromkeys(["grad", "dq", "dw", "grad_dq", "grad_dw", "grad_softmax"], "bt"),
+    **dict.fromkeys(["k", "dk", "grad_dk"], "b"),
+    **dict.fromkeys(["attn_q", "out", "grad_out"], "bth"),
+    **dict.fromkeys(["attn_k", "v"], "b.h"),
+    **dict.fromkeys(["attn_lse", "grad_lse", "lse"], "bht"),
+    "sink": "h",
 }
 GRADIENTS = ("bt", "b", "bt")
+WITH_HEAD_GROUP = {
+    ops._indexer_kl_loss.default: ops._sharded_kl_loss.default,
+    ops._indexer_kl_loss_backward.default: ops._sharded_kl_loss_backward.default,
+}
+
+
+def attention_operands(given: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    if "attn_q" in given:
+        return given["attn_q"], given["attn_k"]
+    return (given["q"], given["k"]) if "v" in given else None
+
+
+def heads_split_evenly(given: dict[str, Any], ranks: int) -> bool:
+    """Whether each rank's query heads belong to its own key heads."""
+    if (operands := attention_operands(given)) is None:
+        return False
+    heads, kv_heads = (t.shape[2] for t in operands)
+    return heads >= ranks and (kv_heads in (1, heads) or kv_heads % ranks == 0)
 
 
 def by_rows(*results: str, sums: bool = True) -> Callable[..., Sequence[Tensor]]:
@@ -120,24 +147,42 @@ def by_rows(*results: str, sums: bool = True) -> Callable[..., Sequence[Tensor]]
 
     def rule(op: OpOverload, given: dict[str, Any]) -> Sequence[Tensor]:
         # These have one dimension fewer in some calls.
-        short = {"selection": "t", "key_range": "t", "lse": "bt"}
+        short = {"key_range": "t", "lse": "bt"}
         labels = ROWS | {k: v for k, v in short.items() if getattr(given.get(k), "ndim", 0) == 2}
+        labels |= {"q": "bth", "k": "b.h"} if "v" in given else {}
+        operands = attention_operands(given)
+        # One key head serves every rank.
+        shared = {"b.h": "b"} if operands and operands[1].shape[2:3] == (1,) else {}
+        labels = {name: shared.get(own, own) for name, own in labels.items()}
         # A causal shard would not know where its rows stand.
-        call = ShardedCall(op, given, labels, "b" if mask_of(given)["causal"] else "bt")
+        call = ShardedCall(op, given, labels, "bh" if given.get("causal") else "bth")
+        if "attn_q" in given and "h" in call.sharded:
+            share_teacher(call)
         local = mean_over_all_rows(call) if given.get("reduction") == "mean" else call.run()
         return [
-            call.total(result, whole, label)
+            call.total(result, whole, shared.get(own, own))
             if sums and whole.numel() > 0
-            else call.wrap(result, whole, label if whole.dim() > 1 else "", Replicate())
-            for result, whole, label in zip(local, call.whole, results, strict=True)
+            else call.wrap(
+                result, whole, shared.get(own, own) if whole.dim() > 1 else "", Replicate()
+            )
+            for result, whole, own in zip(local, call.whole, results, strict=True)
         ]
 
     return rule
 
 
+def share_teacher(call: ShardedCall) -> None:
+    """The loss is no sum over heads. Its `head_group` gives each of those ranks the whole."""
+    mesh_dim = call.sharded.index("h")
+    call.op, call.sharded[mesh_dim] = WITH_HEAD_GROUP[call.op], None
+    known = call.local | {"head_group": call.mesh.get_group(mesh_dim).group_name}
+    call.local = {argument.name: known[argument.name] for argument in call.op._schema.arguments}
+
+
 def mean_over_all_rows(call: ShardedCall) -> list[Tensor]:
     a = call.local
-    own = count_nonempty_rows(a["q"], a["k"].shape[1], **mask_of(a)).double()
+    mask = a["indices"], a["key_range"], a["causal"]
+    own = count_nonempty_rows(a["q"], a["k"].shape[1], *mask).double()
     count = call.total(own, own, "").to_local().clamp_min(1)
     a["reduction"] = "sum"
     if "grad" in a:
@@ -207,10 +252,8 @@ for packet, rule in {
     ops._scale_saved_gradients: by_rows(*GRADIENTS, sums=False),
     ops._kl_gradients: by_rows(*GRADIENTS, "bt"),
     ops._kl_gradients_backward: by_rows(*GRADIENTS, "bt", "bt"),
-    ops._attention: by_rows("bt", "b.t"),
-    ops._attention_backward: by_rows("bt", "b", "b", ""),
-    ops._sparse_attention: by_rows("bt", "b.t"),
-    ops._sparse_attention_backward: by_rows("bt", "b", "b", ""),
+    ops._attention: by_rows("bth", "bht"),
+    ops._attention_backward: by_rows("bth", "b.h", "b.h", "h"),
     ops._fake_quantize: quantized,
     ops._product: product,
     ops._cann_key_ranges: replicated,
@@ -218,6 +261,7 @@ for packet, rule in {
     ops._feeds_repeat: replicated,
     ops._feeds_repeat_backward: replicated,
     ops._matmul_all_reduce: refused,
+    ops._replicated: refused,
     ops._sharded_kl_loss: refused,
     ops._sharded_kl_loss_backward: refused,
 }.items():

@@ -123,9 +123,9 @@ def _without_logits(model: Any, batch: Batch) -> None:
     model(**batch, use_cache=False, logits_to_keep=1)[0][0, 0, 0].item()
 
 
-def _layers(model: Any, inputs: list[Batch]) -> list[dict[str, float]]:
+def _layers(model: Any, inputs: list[Batch]) -> list[dict[str, Any]]:
     """Under dense attention. Recall is the share of attention on the selected keys, over the
-    queries that see more keys than are selected."""
+    queries that see more keys than are selected. Without such `rows` it is None."""
     indexers = indexers_of(model)
     totals: dict[int, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
 
@@ -160,11 +160,11 @@ def _layers(model: Any, inputs: list[Batch]) -> list[dict[str, float]]:
         recalls = dict(
             zip(
                 ("recall", "window", "oracle"),
-                (s / rows if rows else 1.0 for s in shares),
+                (s / rows if rows else None for s in shares),
                 strict=True,
             )
         )
-        layers.append({"layer": layer, "kl": kl / max(tokens, 1), **recalls})
+        layers.append({"layer": layer, "kl": kl / max(tokens, 1), "rows": int(rows), **recalls})
     return layers
 
 
@@ -172,11 +172,16 @@ def _recall(model: Any, inputs: list[Batch]) -> dict[str, Any]:
     layers = _layers(model, inputs)
     with _untrained(indexers_of(model)):
         untrained = _layers(model, inputs)
+
+    def mean(layers: list[dict[str, Any]], key: str) -> float | None:
+        measured = [layer[key] for layer in layers if layer["rows"]]
+        return fmean(measured) if measured else None
+
     recall = {
-        "untrained": fmean(layer["recall"] for layer in untrained),
-        "window": fmean(layer["window"] for layer in layers),
-        "trained": fmean(layer["recall"] for layer in layers),
-        "oracle": fmean(layer["oracle"] for layer in layers),
+        "untrained": mean(untrained, "recall"),
+        "window": mean(layers, "window"),
+        "trained": mean(layers, "recall"),
+        "oracle": mean(layers, "oracle"),
     }
     return {"recall": recall, "layers": layers}
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..nn._attention import STAGES
 from ..nn._indexer import check_serving
+from ..nn._settings import STAGES
 from . import _files, _peft
 from ._adapters.base import Adapter, LiveSettings
 from ._gradient_watch import GradientWatch

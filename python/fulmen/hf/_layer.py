@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn._attention import AttentionPass, select
+from .._attention import merge_attention
+from ..nn import _inference
 from ..nn._candidates import Candidates
 from ..nn._indexer import as_served
+from ..nn._inference import select
+from ..nn._mask import Mask
+from ..nn._training import Teacher, indexer_loss
 from ._run import LayerInputs, Run, Selection
 
 
@@ -47,10 +51,12 @@ def attend(
     scale: float,
     key_range: Tensor | None,
     candidates: Candidates | None = None,
-    **options: Any,
+    sink: Tensor | None = None,
+    value_dim: int | None = None,
+    beside: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """The output, for q, k and v as [B,S,heads,dim]. `project` runs `indexer`, and returns a key
-    for each candidate. The options are AttentionPass's."""
+    for each candidate. `beside` is the (out, lse) of another branch that shares the softmax."""
     candidates = candidates or Candidates(key_range, run.max_keys)
     owner = None if run.stage == "dense" else run.adapter.owners.get(layer)
     selection = Selection(None)
@@ -61,21 +67,19 @@ def attend(
     elif owner is not None:
         selection = run.shared[owner]
 
-    options = {"sink": None, "topk": None, "sparse": run.stage == "sparse"} | options
-    step = AttentionPass(
-        qkv,
-        selection.operands,
-        indices=None if selection.indices is None else selection.indices.to(qkv[0].device),
-        scale=scale,
-        key_range=key_range,
-        candidates=candidates,
-        **options,
-    )
+    attended, scored = Mask(key_range), Mask(candidates.key_range)
+    if run.stage == "sparse" and selection.indices is not None:
+        selected = selection.indices.to(qkv[0].device)
+        attended, scored = candidates.attended(selected), candidates.scored(selected)
+    out, lse = _inference.attend(*qkv, attended, scale=scale, sink=sink, value_dim=value_dim)
+    if beside is not None:
+        out, lse = merge_attention(out, lse, *beside)
     if owner is not None and run.wants_loss and (owner == layer or run.settings["distill_shared"]):
         groups = len(qkv[0]) // run.layout.batch  # that an adapter has folded into the batch
-        ranks = run.adapter.head_group(layer, qkv[0])
-        run.losses.setdefault(owner, []).append(_loss(step, selection.parameters, groups, ranks))
-    return step.out
+        teacher = Teacher(qkv[0], qkv[1], scale, lse, run.adapter.head_group(layer, qkv[0]))
+        loss = _loss(selection, teacher, candidates, scored, groups)
+        run.losses.setdefault(owner, []).append(loss)
+    return out
 
 
 def _select(
@@ -111,24 +115,30 @@ def _select(
     count = -(-k.shape[1] // candidates.topk_options.get("block_size", 1))
     # Dense attention needs no table of indices.
     is_dense = topk >= count and candidates.can_be_dense and run.recording is None
-    topk = topk if topk < count else min(topk, max(count, sum(kept.values())))
     dropped = run.layout.dropped(layer, k.shape[1]) if run.adapter.makes_indexers else 0
     if indices is None and run.replaying is not None:
         indices = run.replaying._replay(
-            layer, run.layout, dropped, q, lambda first: select(candidates, index, topk, first)
+            layer,
+            run.layout,
+            dropped,
+            q,
+            lambda first: select(index, candidates, topk, first_query=first),
         )
     elif indices is None and not is_dense:
-        indices = select(candidates, index, topk)
+        indices = select(index, candidates, topk)
     if run.recording is not None and indices is not None:
         run.recording._add(layer, run.layout, dropped, indices)
     return Selection(indices, index, parameters)
 
 
-def _loss(step: AttentionPass, parameters: Sequence[Tensor], groups: int, ranks: Any) -> Tensor:
+def _loss(
+    selection: Selection, teacher: Teacher, among: Candidates, mask: Mask, groups: int
+) -> Tensor:
     """Differentiated at once, so that a layer keeps gradients of its parameters' size rather than
     activations, and a recomputed layer needs no teacher. A compiled graph plans that itself."""
+    parameters = selection.parameters
     with _own_graph(bool(parameters)):
-        loss = step.loss("sum", ranks, by_rows=ranks is not None) / groups
+        loss = indexer_loss(selection.operands, teacher, among, mask, "sum", by_rows=True) / groups
         if not parameters or torch.compiler.is_compiling():
             return loss
         # A layer that shares this indexer may come to the same graph.

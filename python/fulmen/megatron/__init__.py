@@ -1,17 +1,12 @@
 """Megatron-Core's DSAttention on fulmen's operators. docs/megatron.md is the guide."""
 
-import warnings
-
 from megatron.core import __version__ as _version
 
-from ._attention import DSAttention
-from ._spec import use
+# Another version may add options to DSAttention, which the layer would ignore.
+if not _version.startswith("0.19."):
+    raise ImportError(f"fulmen.megatron needs Megatron-Core 0.19, got {_version}")
+
+from ._attention import DSAttention  # noqa: E402
+from ._spec import use  # noqa: E402
 
 __all__ = ["DSAttention", "use"]
-
-if not _version.startswith("0.19."):
-    warnings.warn(
-        f"fulmen.megatron follows Megatron-Core 0.19, got {_version}: any option that this "
-        "version adds to DSAttention is ignored",
-        stacklevel=2,
-    )

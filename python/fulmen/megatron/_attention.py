@@ -6,12 +6,14 @@ import torch
 from megatron.core.transformer.experimental_attention_variant import dsa, dsa_layout, dsa_masking
 from torch import Tensor
 
-from .._attention import sparse_attention
+from ..nn._candidates import Candidates
+from ..nn._inference import Index, attend, select
+from ..nn._mask import Mask
+from ..nn._training import Teacher, indexer_loss
 from . import _sharing
 from ._context import Context
 from ._errors import refusal
 from ._masks import document_bounds, visible_keys
-from ._scoring import Scoring
 
 
 class DSAttention(dsa.DSAttention):
@@ -51,43 +53,43 @@ class DSAttention(dsa.DSAttention):
         if attention_bias is not None:
             raise refusal("attention_bias")
         visible = visible_keys(q, attn_mask_type, attention_mask, packed, bounds, context)
+        among = Candidates(*visible, relu=config.dsa_indexer_scoring_relu)
+        ranks = tp if tp is not None and tp.size() > 1 else None
         k, v = (context.gather(k),) * 2 if absorbed else (context.gather(k), context.gather(v))
 
         coefficient = config.dsa_indexer_loss_coeff or 0
         learns = self.training and torch.is_grad_enabled() and coefficient > 0
-        carrier, scoring = config if packed is None else packed, None
+        carrier, index = config if packed is None else packed, None
         if self.skip_topk:
-            indices = _sharing.fetch(carrier, self.source_layer, self.layer_number, x)
+            indices = _sharing.fetch(carrier, self.source_layer, self.layer_number)
         else:
             with torch.set_grad_enabled(learns):
                 index = self._index(x, qr, packed, context)
-            scoring = Scoring(index, visible, tp, config.dsa_indexer_scoring_relu)
-            indices = scoring.select(self.index_topk)
+            indices = select(index, among, self.index_topk, ranks=ranks)
             if self.index_share:
-                _sharing.publish(carrier, self.layer_number, x, indices)
+                _sharing.publish(carrier, self.layer_number, indices)
 
         scale, value_dim = self.softmax_scale, config.kv_lora_rank if absorbed else None
-        out, lse = sparse_attention(q, k, v, indices, scale=scale, value_dim=value_dim)
+        out, lse = attend(q, k, v, Mask(indices=indices), scale=scale, value_dim=value_dim)
         if up_v_weight is not None:
             out = torch.einsum("bshc,hdc->bshd", out, up_v_weight.to(out))
         out = out.transpose(0, 1).contiguous().flatten(2)
 
-        if learns and scoring is not None:
+        if learns and index is not None:
             real = dsa_masking.extract_query_valid_rows_from_packed_seq_params(
                 packed, b=q.shape[0], sq=q.shape[1], device=q.device
             )
-            if config.dsa_indexer_use_sparse_loss:
-                loss = scoring.sparse_loss(q, k, scale, real, indices, lse)
-            else:
-                loss = scoring.dense_loss(q, k, scale, real, absorbed)
+            ranges = visible.key_range if real is None else visible.of_rows(real)
+            is_sparse = config.dsa_indexer_use_sparse_loss
+            teacher = Teacher(q, k, scale, lse if is_sparse else None, ranks, absorbed)
+            mask = Mask(ranges, indices if is_sparse else None)
+            loss = indexer_loss(index, teacher, among, mask, "sum", by_rows=True)
             if not config.calculate_per_token_loss:
                 loss = loss / _rows_in_the_mean(q, real, context)
             out = self._with_loss(out, coefficient * loss, cp if context.size > 1 else None)
         return out.squeeze(1) if x.dim() == 2 else out
 
-    def _index(
-        self, x: Tensor, qr: Tensor, packed: Any, context: Context
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _index(self, x: Tensor, qr: Tensor, packed: Any, context: Context) -> Index:
         projected = self.indexer.forward_before_topk(x.detach(), qr.detach(), packed)
         q, k, w = (t.transpose(0, 1) for t in projected)
         return q, context.gather(k), w

@@ -18,10 +18,11 @@ class Visible(NamedTuple):
     key_range: Tensor | None  # [B,Sq,2]; None for one causal sequence on one rank
     max_keys: int | None
 
-    def ranges(self, q: Tensor) -> Tensor:
-        if self.key_range is not None:
-            return self.key_range
-        return key_ranges(q.shape[1], device=q.device).expand(q.shape[0], -1, -1)
+    def of_rows(self, real: Tensor) -> Tensor:
+        """The ranges, with those of the other rows empty."""
+        ranges = self.key_range
+        ranges = key_ranges(real.shape[1], device=real.device) if ranges is None else ranges
+        return ranges.where(real[..., None], 0)
 
 
 def document_bounds(packed: Any) -> Tensor | None:
@@ -42,32 +43,51 @@ def document_bounds(packed: Any) -> Tensor | None:
 def visible_keys(
     q: Tensor, kind: Any, mask: Tensor | None, packed: Any, bounds: Tensor | None, context: Context
 ) -> Visible:
-    """As in Megatron, a mask's kind is all that counts, and the mask is read only without one."""
-    if kind is None:
-        shape = [q.shape[0], 1, q.shape[1], context.length]
-        if mask is None or mask.dtype != torch.bool or list(mask.shape) != shape:
-            got = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
-            raise ValueError(
-                f"fulmen.megatron: without attn_mask_type, attention_mask should be bool {shape}, "
-                f"got {got}"
-            )
-        ranges = [_ranges_of(rows) for rows in mask[:, 0].split(_MASK_ROWS, 1)]
-        return Visible(torch.cat(ranges, 1), None)
-    if kind != AttnMaskType.causal:
+    """The keys that both the mask's kind and the mask itself leave."""
+    if kind not in (None, AttnMaskType.causal):
         raise refusal(f"attn_mask_type={kind}")
-    if bounds is None and context.size == 1:
+    if kind is None:
+        everything = key_ranges(q.shape[1], context.length, causal=False, device=q.device)
+        return Visible(_within(everything, _hidden(mask, q, context)).expand(len(q), -1, -1), None)
+    if mask is None and bounds is None and context.size == 1:
         return Visible(None, None)
-    whole = key_ranges(context.length, cu_seqlens_q=bounds, device=q.device)
+    ranges = context.own_rows(key_ranges(context.length, cu_seqlens_q=bounds, device=q.device))
+    ranges = ranges if mask is None else _within(ranges, _hidden(mask, q, context))
     longest = None if bounds is None else packed.max_seqlen_kv
     return Visible(
-        context.own_rows(whole).expand(q.shape[0], -1, -1),
+        ranges.expand(q.shape[0], -1, -1),
         longest if isinstance(longest, int) else None,  # reading a tensor would synchronise
     )
 
 
-def _ranges_of(hidden: Tensor) -> Tensor:
-    seen = ~hidden
-    runs = seen[..., 0] + (seen[..., 1:] & hidden[..., :-1]).sum(-1)
-    refuse_where(runs > 1, "an attention_mask with a gap in the keys that a query sees")
-    start = seen.byte().argmax(-1)
-    return torch.stack([start, start + seen.sum(-1)], -1)
+def _hidden(mask: Tensor | None, q: Tensor, context: Context) -> Tensor:
+    """[B or 1, Sq, Sk]. One sequence or one query may stand for all."""
+    batch, rows, keys = shape = q.shape[0], q.shape[1], context.length
+    fits = mask is not None and mask.dtype == torch.bool and mask.dim() == 4
+    fits = (
+        fits
+        and mask.shape[0] in (1, batch)
+        and mask.shape[1:] in [(1, n, keys) for n in (1, rows, keys)]
+    )
+    if mask is None or not fits:
+        got = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
+        raise ValueError(
+            f"fulmen.megatron: attention_mask should be bool {[batch, 1, *shape[1:]]}, or None "
+            f"beside attn_mask_type=causal, got {got}"
+        )
+    hidden = mask[:, 0].to(q.device)
+    if hidden.shape[1] not in (1, rows):  # it has every rank's queries
+        hidden = context.own_rows(hidden.transpose(0, 1)).transpose(0, 1)
+    return hidden.expand(-1, rows, -1)
+
+
+def _within(ranges: Tensor, hidden: Tensor) -> Tensor:
+    """What the mask leaves of each range."""
+    key, parts = torch.arange(hidden.shape[2], device=hidden.device), []
+    for own, rows in zip(ranges.split(_MASK_ROWS), hidden.split(_MASK_ROWS, 1), strict=True):
+        seen = ~rows & (key >= own[:, :1]) & (key < own[:, 1:])
+        runs = seen[..., 0] + (seen[..., 1:] & ~seen[..., :-1]).sum(-1)
+        refuse_where(runs > 1, "an attention_mask with a gap in the keys that a query sees")
+        start = seen.byte().argmax(-1)
+        parts.append(torch.stack([start, start + seen.sum(-1)], -1))
+    return torch.cat(parts, 1)

@@ -1,16 +1,19 @@
 """Hands a layer's selection to the layers that share it.
 
 As in Megatron, a selection waits on the micro-batch's PackedSeqParams, or else on the config. The
-config outlives a micro-batch, so a recomputed layer could find the selection of a later one. Each
-layer therefore keeps a sample of its input, by which it recognises the pass that it repeats.
+config outlives a micro-batch, so a recomputed layer could find the selection of a later one.
+Autograd numbers its nodes as it makes them, and the number of the node that asks for the
+recomputation tells which forward pass is being repeated.
 """
 
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._errors import refusal, refuse_where
+from ._errors import refusal
 
 _ATTRIBUTE = "_fulmen_selections"
 _STALE = (
@@ -19,51 +22,65 @@ _STALE = (
 )
 
 
-@dataclass
-class _Selection:
+class _Call(NamedTuple):
+    """A sharing layer's latest call in a forward pass."""
+
     indices: Tensor
-    made_from: Tensor  # the sample of the input that gave `indices`
-    latest: dict[int, Tensor]  # each layer's sample in the latest forward pass
+    next_node: int  # the number that autograd was about to give
+    had_gradients: bool
+    thread: int  # each has numbers of its own
+    own_nodes: range  # a node with such a number repeats this call, and no other
 
 
-def publish(carrier: object, layer: int, x: Tensor, indices: Tensor) -> None:
-    selections, sample = vars(carrier).setdefault(_ATTRIBUTE, {}), _sample_of(x)
-    repeats = _is_recomputing() and layer in selections
-    latest = selections[layer].latest if repeats else {layer: sample}
-    selections[layer] = _Selection(indices, sample, latest)
+@dataclass
+class _Selections:
+    latest: dict[int, Tensor] = field(default_factory=dict)  # by source
+    recomputed: dict[int, tuple[object, Tensor]] = field(default_factory=dict)  # and by what
+    calls: dict[int, _Call] = field(default_factory=dict)  # by sharing layer
 
 
-def fetch(carrier: object, source: int, layer: int, x: Tensor) -> Tensor:
-    selection = vars(carrier).get(_ATTRIBUTE, {}).get(source)
-    if selection is None:
+def publish(carrier: object, layer: int, indices: Tensor) -> None:
+    selections = vars(carrier).setdefault(_ATTRIBUTE, _Selections())
+    if (recomputation := _recomputation()) is None:
+        selections.latest[layer] = indices
+        selections.recomputed.pop(layer, None)
+    else:
+        selections.recomputed[layer] = recomputation, indices
+
+
+def fetch(carrier: object, source: int, layer: int) -> Tensor:
+    selections = vars(carrier).get(_ATTRIBUTE, _Selections())
+    if source not in selections.latest:
         raise refusal(
             f"sharing a selection across pipeline stages (layer {layer} needs that of layer "
             f"{source}, which has not run here)"
         )
-    if not _is_recomputing():
-        selection.latest[layer] = _sample_of(x)
-    elif layer not in selection.latest:
+    call, recomputation = selections.calls.get(layer), _recomputation()
+    if recomputation is None:
+        selections.calls[layer] = _call_after(call, selections.latest[source])
+        return selections.latest[source]
+    made_by, indices = selections.recomputed.get(source, (None, None))
+    if made_by == recomputation:
+        return indices
+    if call is None or recomputation[1] not in call.own_nodes:
         raise refusal(_STALE)
-    else:
-        # If neither is of the latest pass, the source was just recomputed along with this layer.
-        layer_is_latest = _alike(_sample_of(x), selection.latest[layer])
-        source_is_latest = _alike(selection.made_from, selection.latest[source])
-        refuse_where(layer_is_latest != source_is_latest, _STALE)
-    return selection.indices
+    return call.indices
 
 
-def _is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def _recomputation() -> tuple[int, int] | None:
+    """The backward pass that is running, and its current node."""
+    task, node = torch._C._current_graph_task_id(), torch._C._current_autograd_node()
+    return None if task == -1 else (task, -1 if node is None else node._sequence_nr())
 
 
-def _sample_of(x: Tensor) -> Tensor:
-    """A few channels of every token, less what all tokens have in common."""
-    channels = x.detach()[..., :8].float()
-    return (channels - channels.mean(0)).nan_to_num(0, 0, 0)  # a loss scaler survives an overflow
-
-
-def _alike(a: Tensor, b: Tensor) -> Tensor:
-    """Not equality, since recomputation need not give the same bits."""
-    if a.shape != b.shape:
-        return a.new_zeros((), dtype=torch.bool)
-    return (a - b).norm() <= b.norm() / 16
+def _call_after(before: _Call | None, indices: Tensor) -> _Call:
+    now, thread = torch._C._autograd._get_sequence_nr(), threading.get_ident()
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    own_nodes = range(0)
+    if before is None or before.thread == thread:
+        if torch.is_grad_enabled():  # PyTorch's checkpoint: a node that was made after the call
+            own_nodes = range(now, 2**63 - 1)
+        elif in_function and (before is None or not before.had_gradients):
+            # A reentrant checkpoint's node is made just before its forward pass.
+            own_nodes = range(0 if before is None else before.next_node, now)
+    return _Call(indices, now, torch.is_grad_enabled(), thread, own_nodes)

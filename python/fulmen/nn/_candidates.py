@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ranges import block_keys
+from ._mask import Mask
 
 
 class Candidates:
@@ -13,18 +14,24 @@ class Candidates:
 
     can_be_dense = True  # selecting every candidate is dense attention
 
-    def __init__(self, key_range: Tensor | None, max_keys: int | None = None) -> None:
+    def __init__(
+        self, key_range: Tensor | None, max_keys: int | None = None, *, relu: bool = True
+    ) -> None:
         self.key_range, self.max_keys = key_range, None if key_range is None else max_keys
-        self.topk_options: dict[str, Any] = {}
-        self.loss_options: dict[str, Any] = {}
+        self.topk_options: dict[str, Any] = {} if relu else {"relu": False}
+        self.loss_options: dict[str, Any] = dict(self.topk_options)
 
-    def attended(self, selected: Tensor) -> Tensor:
+    def most_seen(self, keys: int) -> int:
+        """A bound on one query's candidates, if the indexer has so many keys."""
+        return keys if self.max_keys is None else torch.sym_min(keys, self.max_keys)
+
+    def attended(self, selected: Tensor) -> Mask:
         """The selection as attention's keys."""
-        return selected
+        return Mask(indices=selected)
 
-    def scored(self, selected: Tensor) -> Tensor:
+    def scored(self, selected: Tensor) -> Mask:
         """The selection as the indexer's keys."""
-        return selected
+        return Mask(indices=selected)
 
     def teacher_keys(self, attn_k: Tensor) -> Tensor:
         return attn_k
@@ -43,11 +50,11 @@ class Pools(Candidates):
         self.count, self.size, self.with_tail = count, size, with_tail
         self.loss_options = {"pool_size": size, "pool": pool}
 
-    def attended(self, selected: Tensor) -> Tensor:
+    def attended(self, selected: Tensor) -> Mask:
         pools = torch.cat([selected, self.whole], -1) if self.with_tail else selected
         seen = torch.cat([torch.zeros_like(self.start), self.end - self.start], -1)
         keys = block_keys(pools, self.size, (self.count + 1) * self.size, key_range=seen)
-        return torch.where(keys < 0, -1, keys + self.start)
+        return Mask(indices=torch.where(keys < 0, -1, keys + self.start))
 
     def teacher_keys(self, attn_k: Tensor) -> Tensor:
         """Without the left padding, so that pool s begins at token s · size."""
@@ -59,12 +66,23 @@ class Pools(Candidates):
 class Blocks(Candidates):
     """Blocks of keys, each of which scores its best key. The loss is token by token."""
 
-    def __init__(self, key_range: Tensor | None, max_keys: int | None, keys: int, size: int):
-        super().__init__(key_range, max_keys)
+    def __init__(
+        self,
+        key_range: Tensor | None,
+        max_keys: int | None,
+        keys: int,
+        size: int,
+        *,
+        relu: bool = True,
+    ) -> None:
+        super().__init__(key_range, max_keys, relu=relu)
         self.keys, self.size = keys, size
-        self.topk_options, self.loss_options = {"block_size": size, "relu": False}, {"relu": False}
+        self.topk_options["block_size"] = size
 
-    def attended(self, selected: Tensor) -> Tensor:
-        return block_keys(selected, self.size, self.keys, key_range=self.key_range)
+    def most_seen(self, keys: int) -> int:
+        return (keys + self.size - 1) // self.size
+
+    def attended(self, selected: Tensor) -> Mask:
+        return Mask(self.key_range, selected, self.size, self.keys)
 
     scored = attended

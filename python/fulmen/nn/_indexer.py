@@ -1,7 +1,15 @@
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from .._groups import replicated_like
 from .._quantize import fake_quantize
+from ._rotation import angles_at, each_angle_once, rotate
+
+MOST_CHANNELS, MOST_HEADS = 8192, 1024
+HADAMARD_FACTOR = 256  # a larger transform is a product of several
 
 
 class LightningIndexer(nn.Module):
@@ -9,12 +17,9 @@ class LightningIndexer(nn.Module):
 
     The parameters are named as in DeepSeek-V3.2's checkpoints. The first `rope_dim` channels of q
     and k (default: half) rotate: channel i with i + rope_dim / 2, or neighbours if
-    `rope_interleaved`. After that they take the `hadamard` transform, and are rounded to the format
-    `quantize`, as serving engines do.
+    `rope_interleaved`. With rope_dim=0 none does. After that they take the `hadamard` transform,
+    and are rounded to the format `quantize`, as serving engines do.
     """
-
-    quantize: str | None = None  # for a module that was pickled without them
-    hadamard = False
 
     def __init__(
         self,
@@ -28,12 +33,19 @@ class LightningIndexer(nn.Module):
         rope_interleaved: bool = False,
         quantize: str | None = None,
         hadamard: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if num_heads < 1 or head_dim < 1:
             raise ValueError(
                 f"LightningIndexer: num_heads and head_dim should be at least 1, "
                 f"got {num_heads} and {head_dim}"
+            )
+        if num_heads > MOST_HEADS or head_dim > MOST_CHANNELS:
+            raise ValueError(
+                f"LightningIndexer: num_heads and head_dim should be at most {MOST_HEADS} and "
+                f"{MOST_CHANNELS}, got {num_heads} and {head_dim}"
             )
         if rope_dim is None:
             rope_dim = head_dim // 4 * 2
@@ -47,10 +59,15 @@ class LightningIndexer(nn.Module):
         self.quantize, self.hadamard = quantize, hadamard
         self.rope_dim, self.rope_base, self.rope_interleaved = rope_dim, rope_base, rope_interleaved
         q_input_size = hidden_size if q_input_size is None else q_input_size
-        self.wq_b = nn.Linear(q_input_size, num_heads * head_dim, bias=False)
-        self.wk = nn.Linear(hidden_size, head_dim, bias=False)
-        self.k_norm = nn.LayerNorm(head_dim, eps=1e-6)
-        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=False)
+        like: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.wq_b = nn.Linear(q_input_size, num_heads * head_dim, bias=False, **like)
+        self.wk = nn.Linear(hidden_size, head_dim, bias=False, **like)
+        self.k_norm = nn.LayerNorm(head_dim, eps=1e-6, **like)
+        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=False, **like)
+
+    def reset_parameters(self) -> None:
+        for module in (self.wq_b, self.wk, self.k_norm, self.weights_proj):
+            module.reset_parameters()
 
     def forward(
         self,
@@ -63,8 +80,8 @@ class LightningIndexer(nn.Module):
         """x [B,S,hidden_size] gives q [B,S,H,D], k [B,S,D] and w [B,S,H] (fp32, or fp64).
 
         No gradient reaches `x` or `q_input`. `positions` is [S] or [B,S]. `rope` is (cos, sin),
-        each [S,n] or [B,S,n], with n = rope_dim / 2, or those angles twice in a row as transformers
-        gives them.
+        each [S,n] or [B,S,n], with n = rope_dim / 2, or with each of those angles twice, as
+        transformers gives them.
         """
         q_input = x if q_input is None else q_input
         hidden_size = self.wk.in_features
@@ -79,9 +96,10 @@ class LightningIndexer(nn.Module):
         # Published checkpoints keep weights_proj in fp32.
         w = self.weights_proj(x.to(self.weights_proj.weight.dtype)).to(wide)
         w = w * (self.num_heads * self.head_dim) ** -0.5
-        cos, sin = self._angles(x, positions, rope, wide)
-        q = rotate(q, cos[..., None, :], sin[..., None, :], self.rope_interleaved)
-        k = rotate(k, cos, sin, self.rope_interleaved)
+        if self.rope_dim > 0:
+            cos, sin = self._angles(x, positions, rope, wide)
+            q = rotate(q, cos[..., None, :], sin[..., None, :], self.rope_interleaved)
+            k = rotate(k, cos, sin, self.rope_interleaved)
         q, k = (as_served(t, self.quantize, self.hadamard) for t in (q, k))
         return q, k, w
 
@@ -99,29 +117,18 @@ class LightningIndexer(nn.Module):
                 raise ValueError("LightningIndexer: give positions or rope, not both")
             for part in rope:
                 fits = part.shape[:-1] in rows and part.shape[-1] in (pairs, self.rope_dim)
+                fits = fits and part.shape == rope[0].shape
                 _check_shape("rope", part, fits, f"[S, n] or [B, S, n], n = {pairs} or {2 * pairs}")
-            return rope[0][..., :pairs].to(dtype), rope[1][..., :pairs].to(dtype)
+            cos, sin = rope if rope[0].shape[-1] == pairs else each_angle_once(*rope)
+            return cos.to(dtype), sin.to(dtype)
 
         if positions is None:
             positions = torch.arange(length, device=x.device)
         _check_shape("positions", positions, positions.shape in rows, "[S] or [B, S]")
-        # Not a buffer: casting the module to bf16 would round the frequencies.
-        exponents = torch.arange(pairs, device=x.device, dtype=dtype) / pairs
-        angles = positions[..., None].to(dtype) * (1 / self.rope_base**exponents)
-        return angles.cos(), angles.sin()
+        return angles_at(positions, pairs, self.rope_base, dtype)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, rope_dim={self.rope_dim}"
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns x's first pairs of channels, one for each angle."""
-    pairs = cos.shape[-1]
-    turning, still = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1)
-    shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
-    a, b = turning.unflatten(-1, shape).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), still], dim=-1)
 
 
 def check_serving(who: str, head_dim: int, quantize: str | None, hadamard: bool) -> None:
@@ -133,12 +140,27 @@ def check_serving(who: str, head_dim: int, quantize: str | None, hadamard: bool)
 
 def as_served(x: Tensor, quantize: str | None, hadamard: bool) -> Tensor:
     """The transform keeps every q·k, and spreads a large channel over all before the rounding."""
-    if hadamard:
-        signs = x.new_ones(1, 1)
-        while len(signs) < x.shape[-1]:
-            signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
-        x = x @ signs * len(signs) ** -0.5
+    x = _hadamard_transform(x) if hadamard else x
     return x if quantize is None else fake_quantize(x, quantize)
+
+
+def _hadamard_transform(x: Tensor) -> Tensor:
+    """Times D^-0.5, with one rounding."""
+    dim, wide = x.shape[-1], x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def signs(size: int) -> Tensor:
+        matrix = torch.ones(1, 1, dtype=wide.dtype, device=x.device)
+        while len(matrix) < size:
+            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+        return replicated_like(x, matrix)
+
+    with torch.autocast(x.device.type, enabled=False) if not x.is_meta else nullcontext():
+        if dim <= HADAMARD_FACTOR:
+            wide = wide @ signs(dim)
+        else:
+            rows = wide.unflatten(-1, (-1, HADAMARD_FACTOR)) @ signs(HADAMARD_FACTOR)
+            wide = (signs(dim // HADAMARD_FACTOR) @ rows).flatten(-2)
+    return (wide * dim**-0.5).to(x.dtype)
 
 
 def _check_shape(name: str, tensor: Tensor, fits: bool, expected: object) -> None:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,31 @@ from .._groups import Group, name_of, size_of
 from .._matmul import addmm, matmul, matmul_all_reduce
 
 
+def _on_tokens(layer: Callable[[Tensor], Tensor], nested: Any) -> Tensor:
+    """Runs a layer once, on all of a nested tensor's tokens."""
+    if nested.layout != torch.jagged:
+        rows = [each.flatten(0, -2) for each in nested.unbind()]
+        outs = layer(torch.cat(rows)).split([len(each) for each in rows])
+        shaped = [
+            out.unflatten(0, x.shape[:-1]) for out, x in zip(outs, nested.unbind(), strict=True)
+        ]
+        return torch.nested.as_nested_tensor(shaped)
+    return torch.nested.nested_tensor_from_jagged(
+        layer(nested.values()),
+        nested.offsets(),
+        nested.lengths(),
+        jagged_dim=nested._ragged_idx,
+        min_seqlen=nested._maybe_min_seqlen,
+        max_seqlen=nested._maybe_max_seqlen,
+    )
+
+
 class Linear(nn.Linear):
     """torch.nn.Linear, with the same arguments and state dict, on fulmen's products."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return _on_tokens(self.forward, input)
         if self.bias is None:
             return matmul(input, self.weight.T)
         return addmm(self.bias, input, self.weight.T)
@@ -51,6 +73,8 @@ class RowParallelLinear(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return _on_tokens(self.forward, input)
         out = matmul_all_reduce(
             input, self.weight.T, group=self.group, reduce_dtype=self.reduce_dtype
         )

@@ -42,7 +42,9 @@ class MiniMax(Native):
             raise refusal("a tensor-parallel plan that shards MiniMax-M3's heads")
         qkv, ranges = [fold(t, groups) for t in call.qkv], call.visible(layer, None)
         ranges = None if ranges is None else ranges.repeat_interleave(groups, 0)
-        blocks = Blocks(ranges, call.run.max_keys, qkv[1].shape[1], self.tokens_per_topk)
+        blocks = Blocks(
+            ranges, call.run.max_keys, qkv[1].shape[1], self.tokens_per_topk, relu=False
+        )
         out = self.run_stage(layer, call, qkv, ranges, candidates=blocks)
         return out.unflatten(0, (-1, groups)).transpose(1, 2).flatten(2, 3)
 

@@ -1,0 +1,41 @@
+"""The indexer's rotary position embedding."""
+
+import torch
+from torch import Tensor
+
+from .._groups import replicated_like
+
+
+def angles_at(
+    positions: Tensor, pairs: int, base: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """cos and sin. The frequencies are no buffer, which casting the module to bf16 would round."""
+    exponents = torch.arange(pairs, device=positions.device, dtype=dtype) / pairs
+    angles = positions[..., None].to(dtype) * replicated_like(positions, 1 / base**exponents)
+    return angles.cos(), angles.sin()
+
+
+def each_angle_once(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """From a table that has every angle twice: a0 a1 … a0 a1 …, or a0 a0 a1 a1 …."""
+    table = torch.stack([cos, sin])
+    halves, neighbours = table.chunk(2, -1), (table[..., ::2], table[..., 1::2])
+    in_halves, in_neighbours = (
+        torch.isclose(*two, atol=1e-6).all() for two in (halves, neighbours)
+    )
+    torch._assert_async(  # so that a GPU is not awaited
+        in_halves | in_neighbours,
+        "LightningIndexer: a rope of rope_dim columns should hold each of rope_dim / 2 angles "
+        "twice, got other angles",
+    )
+    once = torch.where(in_halves, halves[0], neighbours[0])
+    return once[0], once[1]
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turns x's first pairs of channels, one for each angle."""
+    pairs, cos, sin = cos.shape[-1], replicated_like(x, cos), replicated_like(x, sin)
+    turning, still = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    shape, axis = ((pairs, 2), x.dim()) if interleaved else ((2, pairs), x.dim() - 1)
+    a, b = turning.unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), still], dim=-1)

@@ -1,0 +1,244 @@
+"""The sparse attention layer: project, append to the cache, select, attend; then train."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._groups import Group, name_of
+from .._ranges import count_nonempty_rows
+from ..distributed import ContextParallel
+from ._cache import SparseCache
+from ._candidates import Blocks, Candidates
+from ._compiled_gradients import Trained
+from ._inference import Index, attend, select
+from ._kept_losses import KeptLosses
+from ._mask import Mask
+from ._output import SparseAttentionOutput
+from ._settings import Settings
+from ._training import Teacher, indexer_loss, recall_sum
+
+
+def _setting(name: str) -> Any:
+    def change(layer: "SparseAttention", value: Any) -> None:
+        layer._settings = layer._settings._replace(**{name: value}).checked()
+
+    return property(lambda layer: getattr(layer._settings, name), change)
+
+
+class SparseAttention(nn.Module):
+    """Ties an indexer, its selection, attention and the KL loss together.
+
+    `stage` may be set at any time:
+      "dense"   attention over every visible key; the indexer is idle
+      "warmup"  the same attention, and the loss over every visible key
+      "sparse"  attention and the loss over the `topk` selected keys
+
+    `topk`, `keep_first` and `keep_last` count tokens, rounded up to whole blocks of `block_size`.
+    The state dict holds them, and the stage.
+
+    The output's gradient never reaches the indexer, nor the loss's the model. A layer that takes
+    another's indices needs no indexer. `head_group` shards the attention's heads over its ranks.
+    """
+
+    stage, topk, keep_first, keep_last, block_size = map(_setting, Settings._fields)
+
+    def __init__(
+        self,
+        indexer: nn.Module | None,
+        topk: int,
+        *,
+        stage: str = "warmup",
+        head_group: Group = None,
+        keep_first: int = 0,
+        keep_last: int = 0,
+        block_size: int = 1,
+    ) -> None:
+        super().__init__()
+        self._settings = Settings(stage, topk, keep_first, keep_last, block_size).checked()
+        self.indexer, self.head_group = indexer, name_of(head_group, "head_group")
+        self._kept: KeptLosses | None = None  # from the first collect_losses on
+
+    def forward(
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        sink: Tensor | None = None,
+        key_range: Tensor | None = None,
+        indices: Tensor | None = None,
+        q_input: Tensor | None = None,
+        positions: Tensor | None = None,
+        rope: tuple[Tensor, Tensor] | None = None,
+        with_recall: bool = False,
+        context: ContextParallel | None = None,
+        max_keys: int | None = None,
+        value_dim: int | None = None,
+        cache: SparseCache | None = None,
+        with_loss: bool = True,
+        reduction: str = "mean",
+    ) -> SparseAttentionOutput:
+        """x is the layer's input, and with `q_input`, `positions` and `rope` goes to the indexer.
+
+        q, k, v, `scale`, `sink` and `value_dim` are sparse_attention's. Queries see their
+        `key_range`, of at most `max_keys`, or else the causal keys. `indices` replace the
+        selection, within the `key_range` if there is one. With a `context`, every tensor is this
+        rank's shard, and the loss and the recall are the whole sequence's. With a `cache`, the
+        tensors are the new tokens', and there is no loss.
+        """
+        stage, new_tokens = self._settings.stage, k.shape[1]
+        selects = indices is None and (stage == "sparse" or with_recall)
+        learns = with_loss and cache is None and stage != "dense" and self.indexer is not None
+        projects = self.indexer is not None and (selects or learns or cache is not None)
+        self._check(x if projects else None, k, selects, cache, context, reduction)
+        selection = None if indices is None else Mask(key_range, indices)
+
+        if context is not None:
+            k, v = (context.gather(k),) * 2 if v is k else (context.gather(k), context.gather(v))
+            key_range = context.key_ranges(device=q.device) if key_range is None else key_range
+        if positions is None and rope is None and context is not None:
+            positions = context.positions(q.device)
+        if positions is None and rope is None and cache is not None:
+            positions = torch.arange(new_tokens, device=q.device) + cache.position
+
+        # Reentrant checkpointing turns gradients off, though the indexer's graph is not its own.
+        trains = learns and (torch.is_grad_enabled() or self._collects_gradients())
+        index: Any = None
+        if projects:
+            with torch.set_grad_enabled(trains):
+                index = self._project(x, q_input, positions, rope, context)
+        if cache is not None:
+            k, v, index_k = cache.extended(self, k, v, None if index is None else index[1])
+            index = None if index is None else (index[0], index_k, index[2])
+        among, topk = self._candidates(key_range, max_keys, k.shape[1])
+        if selects:
+            selection = among.attended(select(index, among, topk))
+        mask = selection if stage == "sparse" and selection is not None else Mask(key_range)
+        out, lse = attend(q, k, v, mask, scale=scale, sink=sink, value_dim=value_dim)
+        if cache is not None:
+            cache.position += new_tokens
+
+        teacher = Teacher(q, k, scale, lse, self.head_group)
+        loss = loss_rows = recall = recall_rows = None
+        if learns:
+            with torch.set_grad_enabled(trains):
+                # A query that sees a key selects one, so only given indices need to be read.
+                counted = Mask(key_range) if indices is None else mask
+                loss_rows = count_nonempty_rows(q, k.shape[1], **counted.arguments())
+                loss, loss_rows = _loss(index, teacher, among, mask, loss_rows, reduction, context)
+        if with_recall and selection is not None:
+            is_dense = stage != "sparse" and sink is None  # a sink hides the keys' part of the lse
+            dense = Teacher(q, k, scale, lse if is_dense else None, self.head_group)
+            recall, recall_rows = _recall(dense, sink, key_range, selection, context)
+        result = SparseAttentionOutput(
+            out, lse, selection, loss, loss_rows, recall, recall_rows, self._trained(trains)
+        )
+        if learns and self._kept is not None:
+            self._kept.add(result)
+        return result
+
+    def _check(
+        self,
+        x: Tensor | None,
+        k: Tensor,
+        selects: bool,
+        cache: SparseCache | None,
+        context: ContextParallel | None,
+        reduction: str,
+    ) -> None:
+        problem = None
+        if selects and self.indexer is None:
+            problem = "without an indexer, indices should be given, got None"
+        elif x is not None and x.shape[1] != k.shape[1]:
+            problem = (
+                f"the indexer needs x for each of the {k.shape[1]} keys, got {x.shape[1]} positions"
+            )
+        elif cache is not None and context is not None:
+            problem = "a cache under context parallelism is not supported"
+        elif reduction not in ("mean", "sum", "none"):
+            problem = f"reduction should be 'mean', 'sum' or 'none', got {reduction!r}"
+        if problem:
+            raise ValueError(f"SparseAttention: {problem}")
+
+    def _project(
+        self,
+        x: Tensor,
+        q_input: Tensor | None,
+        positions: Tensor | None,
+        rope: tuple[Tensor, Tensor] | None,
+        context: ContextParallel | None,
+    ) -> Index:
+        assert self.indexer is not None
+        q_input = None if q_input is None else q_input.detach()
+        q, k, w = self.indexer(x.detach(), q_input, positions=positions, rope=rope)
+        return q, k if context is None else context.gather(k), w
+
+    def _candidates(
+        self, key_range: Tensor | None, max_keys: int | None, keys: int
+    ) -> tuple[Candidates, int]:
+        """And how many of them to select."""
+        size, (topk, first, last) = self._settings.block_size, self._settings.in_blocks()
+        among = (
+            Blocks(key_range, max_keys, keys, size) if size > 1 else Candidates(key_range, max_keys)
+        )
+        among.topk_options.update(keep_first=first, keep_last=last)
+        return among, topk
+
+    def _collects_gradients(self) -> bool:
+        return self._kept is not None and self._kept.wants_gradients
+
+    def _trained(self, trains: bool) -> Trained | None:
+        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        return (
+            Trained([p for p in self.parameters() if p.requires_grad])
+            if trains and is_compiled
+            else None
+        )
+
+    def get_extra_state(self) -> Tensor:
+        return self._settings.to_tensor()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._settings = Settings.from_tensor(state)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """A state dict with the weights alone leaves the settings as they are."""
+        settings = {prefix + "_extra_state": self.get_extra_state()}
+        super()._load_from_state_dict(settings | state_dict, prefix, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kept": None}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings._asdict().items())
+
+
+def _loss(
+    index: Index,
+    teacher: Teacher,
+    among: Candidates,
+    mask: Mask,
+    rows: Tensor,
+    reduction: str,
+    context: ContextParallel | None,
+) -> tuple[Tensor, Tensor]:
+    """And its number of rows, which like the loss is over all of a context's ranks."""
+    if context is None or reduction == "none":
+        return indexer_loss(index, teacher, among, mask, reduction), rows
+    total, rows = context.totals(indexer_loss(index, teacher, among, mask, "sum"), rows)
+    return total / rows.clamp_min(1) if reduction == "mean" else total, rows
+
+
+def _recall(
+    teacher: Teacher,
+    sink: Tensor | None,
+    key_range: Tensor | None,
+    selection: Mask,
+    context: ContextParallel | None,
+) -> tuple[Tensor, Tensor]:
+    total, rows = recall_sum(teacher, sink, key_range, selection)
+    total, rows = (total, rows) if context is None else context.totals(total, rows)
+    return total / rows, rows

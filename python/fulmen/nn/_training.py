@@ -1,0 +1,77 @@
+"""What training adds to a sparse layer's forward pass: the indexer's loss, and its recall."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._attention import attention, sparse_attention
+from .._groups import Group, all_reduced, replicated_like
+from .._indexer import indexer_kl_loss
+from .._ranges import stated_ranges
+from .._rows import indexer_kl_loss_by_rows
+from ._candidates import Candidates
+from ._inference import Index
+from ._mask import Mask
+
+
+class Teacher(NamedTuple):
+    """The layer's attention. Without an `lse`, each head is normalised over the loss's keys."""
+
+    q: Tensor
+    k: Tensor
+    scale: float
+    lse: Tensor | None = None
+    head_group: Group = None  # the ranks that share its heads
+    k_is_replicated: bool = False  # among those ranks, as MLA's latent is
+
+
+def indexer_loss(
+    index: Index,
+    teacher: Teacher,
+    among: Candidates,
+    mask: Mask,
+    reduction: str,
+    *,
+    by_rows: bool = False,
+) -> Tensor:
+    """The KL loss over `mask`, which counts the indexer's keys. `by_rows` says that the teacher's
+    ranks have equal numbers of heads, so that a dense loss needs less traffic."""
+    options: dict[str, Any] = {**mask.arguments(), **among.loss_options, "reduction": reduction}
+    options.update(attn_scale=teacher.scale, attn_lse=teacher.lse, head_group=teacher.head_group)
+    tensors = *index, teacher.q, among.teacher_keys(teacher.k)
+    if mask.indices is not None:
+        return indexer_kl_loss(*tensors, **options)
+    options["max_keys"] = among.max_keys
+    if by_rows and isinstance(teacher.head_group, ProcessGroup):
+        options["attn_k_is_replicated"] = teacher.k_is_replicated
+        return indexer_kl_loss_by_rows(*tensors, **options)
+    return indexer_kl_loss(*tensors, **options)
+
+
+def recall_sum(
+    teacher: Teacher, sink: Tensor | None, key_range: Tensor | None, selected: Mask
+) -> tuple[Tensor, Tensor]:
+    """The share of dense attention that falls on the `selected` keys, summed over the queries that
+    had to choose, and their number. The teacher's lse, if any, is the dense one without a sink."""
+    q, k, tokens = teacher.q.detach(), teacher.k.detach(), selected.tokens()
+    assert tokens is not None and selected.indices is not None
+    ranges = stated_ranges("SparseAttention", q, k.shape[1], key_range)
+    no_values, options = (q, k, k[..., :0]), {"scale": teacher.scale, "key_range": ranges}
+    dense = attention(*no_values, **options)[1] if teacher.lse is None else teacher.lse.detach()
+    listed = tokens.sort().values
+    later = listed[..., 1:].masked_fill(listed[..., 1:] == listed[..., :-1], -1)
+    once = torch.cat([listed[..., :1], later], -1)
+    share = (sparse_attention(*no_values, once, **options)[1] - dense).exp()
+
+    on_keys = torch.ones_like(dense) if sink is None else (dense - sink.detach()[:, None]).sigmoid()
+    mass = torch.stack([on_keys * share, on_keys]).sum(2)
+    if teacher.head_group is not None:
+        assert isinstance(teacher.head_group, str)
+        mass = all_reduced(mass, teacher.head_group)
+    start, end = replicated_like(mass, ranges).clamp(0, k.shape[1]).unbind(-1)
+    size = selected.block_size
+    blocks = torch.where(end > start, (end + size - 1) // size - start // size, 0)
+    chose = (blocks > selected.indices.shape[2]).expand_as(mass[0])
+    return torch.where(chose, mass[0] / mass[1], 0).sum(), chose.sum()
