@@ -42,7 +42,9 @@ def test_against_the_reference(data, seed, dtype, heads):
     arguments = attention_inputs(batch, queries, keys, *heads, *dims, dtype)
     ranges = torch.randint(-3, keys + 3, (batch, queries, 2), dtype=draw(torch.int32, torch.int64))
     window = fulmen.key_ranges(queries, keys, window=9)
-    options = draw({}, {"causal": False}, {"key_range": ranges}, {"key_range": window})
+    options = draw(
+        {"causal": True}, {"causal": False}, {"key_range": ranges}, {"key_range": window}
+    )
     options["scale"] = draw(0.2, -0.1, 0.0)
     if draw(False, True):
         options["sink"] = torch.randn(heads[0], dtype=wide(dtype))

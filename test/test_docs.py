@@ -55,7 +55,11 @@ def test_every_public_argument_is_in_the_manual():
     code = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
     missing = set()
     for module in (fulmen, fulmen.nn, fulmen.hf, fulmen.distributed):
-        for name in set(module.__all__) - {"Indexers", "LayerInputs", "SparseAttentionOutput"}:  # users do not make these
+        for name in set(module.__all__) - {
+            "Indexers",
+            "LayerInputs",
+            "SparseAttentionOutput",
+        }:  # users do not make these
             value = getattr(module, name)
             for function in (value, getattr(value, "forward", None)):
                 names = (

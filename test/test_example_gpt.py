@@ -23,7 +23,7 @@ TORCHRUN = [
 
 def run(out, launcher=(), *flags):
     """The losses of each step, [text, indexers]."""
-    options = ["--steps=3", "--save-every=1", "--compiler=aot_eager", f"--out={out}", *flags]
+    options = ["--steps=3", "--save-every=1", f"--out={out}", *flags]
     printed = subprocess.check_output([sys.executable, *launcher, SCRIPT, *options], text=True)
     assert float(re.findall(r"logits are within (\S+)", printed)[0]) < 1e-4
     losses = re.findall(r"text (\S+) +indexers (\S+)", printed)
@@ -37,7 +37,7 @@ def final_weights(out):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("alone"))
+    return run(tmp_path_factory.mktemp("alone"), (), "--compiler=aot_eager")
 
 
 def test_each_stage_trains_its_own_part(alone):
@@ -49,6 +49,7 @@ def test_each_stage_trains_its_own_part(alone):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(("flags", "killed_after"), [([], 7), (["--fsdp"], 4)], ids=["ddp", "fsdp"])
 def test_two_ranks_follow_one_process_and_resume(alone, tmp_path, flags, killed_after):
+    flags = [*flags, "--compiler=eager"]
     torch.testing.assert_close(run(tmp_path, TORCHRUN, *flags), alone, rtol=1e-4, atol=2e-5)
     expected = final_weights(tmp_path)
     for step in range(killed_after + 1, 10):

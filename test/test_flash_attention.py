@@ -71,7 +71,7 @@ def test_it_is_taken_where_it_fits(calls, causal, dim):
         ({"dims": (16, 8)}, {}),
         ({"dims": (12, 12)}, {}),
         ({"dims": (200, 200)}, {}),
-        ({"queries": 8}, {}),
+        ({"queries": 8}, {"causal": True}),
         ({}, {"scale": -0.3}),
         ({}, {"sink": torch.zeros(4)}),
         ({}, {"key_range": fulmen.key_ranges(5, 7)}),

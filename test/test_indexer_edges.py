@@ -204,8 +204,9 @@ def test_the_teacher_gets_no_gradient():
 
 def test_a_reduced_loss_does_not_keep_the_teacher_alive():
     q, k, w, attn_q, attn_k = problem(6, 6)
-    loss = fulmen.indexer_kl_loss(q.requires_grad_(), k, w, attn_q, attn_k, attn_scale=0.5)
-    saved = {t.data_ptr() for t in loss.grad_fn.saved_tensors}
+    saved = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.add(t.data_ptr()), print):
+        fulmen.indexer_kl_loss(q.requires_grad_(), k, w, attn_q, attn_k, attn_scale=0.5)
     assert q.data_ptr() in saved and not saved & {attn_q.data_ptr(), attn_k.data_ptr()}
 
 

@@ -78,7 +78,9 @@ def test_blocks_and_kept_keys_against_the_reference(data, seed, dtype):
     q, k, _ = indexer_inputs(2, queries, keys, 2, 4, dtype)
     w = grid(2, queries, 2).round()
     k[:, 7:8, 0] = draw(0, math.nan)
-    options = draw({}, {"key_range": torch.randint(-2, keys + 2, (2, queries, 2)).sort().values})
+    options = draw(
+        {"causal": True}, {"key_range": torch.randint(-2, keys + 2, (2, queries, 2)).sort().values}
+    )
     options |= {"block_size": draw(1, 4, 37), "keep_first": draw(0, 1), "keep_last": draw(0, 2)}
     options["relu"] = draw(True, False)
     expected = fulmen.reference.indexer_topk(q.double(), k.double(), w.double(), topk, **options)

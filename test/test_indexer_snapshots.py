@@ -42,7 +42,6 @@ def test_loss_errors():
         {"key_range": ranges, "causal": True},
         {"indices": ranges},
         {"indices": torch.zeros(2, 6, 3)},
-        {"indices": ranges.expand(2, 6, 2), "causal": False},
         {"reduction": "batchmean"},
     ]
     assert_expected_inline(
@@ -65,10 +64,9 @@ fulmen.indexer_kl_loss: attn_lse should be float32 or float64, got float16
 fulmen.indexer_kl_loss: key_range should have shape [B,Sq,2] or [Sq,2] = [6, 2], got [5, 2]
 fulmen.indexer_kl_loss: key_range should have shape [B,Sq,2] = [2, 6, 2], got [1, 6, 2]
 fulmen.indexer_kl_loss: key_range should be int32 or int64, got float32
-fulmen.indexer_kl_loss: only one of indices, key_range and causal should be given, got 2
+fulmen.indexer_kl_loss: only one of key_range and causal should be given, got both
 fulmen.indexer_kl_loss: indices should have shape [B,Sq,K] = [2, 6, *], got [6, 2]
 fulmen.indexer_kl_loss: indices should be int32 or int64, got float32
-fulmen.indexer_kl_loss: only one of indices, key_range and causal should be given, got 2
 fulmen.indexer_kl_loss: reduction should be 'mean', 'sum' or 'none', got 'batchmean'""",
     )
 

@@ -42,7 +42,7 @@ def problems(draw, with_indices=True):
     if draw(st.booleans()):
         w = w.to(q.dtype)
     masks = [
-        {},
+        {} if queries <= keys else {"causal": True},
         {"causal": False},
         {"key_range": fulmen.key_ranges(queries, keys, window=20)},
         {"key_range": torch.randint(-9, keys + 9, (batch, queries, 2))},
