@@ -5,6 +5,7 @@ from pathlib import Path
 
 import all_reduce
 import attention
+import blocks
 import convert
 import families
 import gpu
@@ -23,6 +24,7 @@ MODULES = (
     shapes,
     scaling,
     sparse,
+    blocks,
     attention,
     families,
     products,

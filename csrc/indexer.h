@@ -35,6 +35,9 @@ struct Teacher {
   int64_t pool_size = 1;
   bool pools_by_max = false;
 
+  // The query heads of one key head.
+  FULMEN_HOST_DEVICE int64_t group_size() const { return kv_heads > 0 ? heads / kv_heads : 0; }
+
   FULMEN_HOST_DEVICE Span tokens(Span keys) const {
     return {keys.begin * pool_size, keys.end * pool_size};
   }
@@ -63,19 +66,11 @@ struct LseBackwardJob {
   View grad_lse;
 };
 
+// The candidates are the mask's blocks, each of which scores its best visible key.
 struct TopkJob {
   int64_t topk = 0;
-  View selected;  // int32 [B,Sq,topk]
-  // The candidates are blocks of keys, which score their visible keys' maximum.
-  int64_t block_size = 1;
+  View selected;                          // int32 [B,Sq,topk]
   int64_t keep_first = 0, keep_last = 0;  // candidates that are selected whatever their scores
-
-  FULMEN_HOST_DEVICE Span candidates(Span keys) const {
-    return keys.empty() ? Span{} : Span{keys.begin / block_size, ceil_div(keys.end, block_size)};
-  }
-  FULMEN_HOST_DEVICE Span keys_of(int64_t block, Span keys) const {
-    return keys.overlap({block * block_size, (block + 1) * block_size});
-  }
 };
 
 enum class Reduction { kNone, kMean, kSum };
@@ -83,8 +78,9 @@ enum class Reduction { kNone, kMean, kSum };
 struct LossJob {
   View target;  // [B,Sq,columns]; absent where there is a teacher
   Reduction reduction = Reduction::kNone;
-  View loss;       // [B,Sq] or one value; absent when only the gradients are wanted
-  View grad_loss;  // the same shape; absent means 1
+  View loss;        // [B,Sq] or one value; absent when only the gradients are wanted
+  View grad_loss;   // the same shape; absent means 1
+  View row_weight;  // [B,Sq]; absent means 1. A mean divides by that of the rows that see a key
 };
 
 struct GivenLseJob {

@@ -37,6 +37,8 @@ struct Span {
   FULMEN_HOST_DEVICE int64_t size() const { return end - begin; }
   FULMEN_HOST_DEVICE bool empty() const { return end <= begin; }
 
+  FULMEN_HOST_DEVICE bool contains(int64_t i) const { return i >= begin && i < end; }
+
   // The smallest span that holds both.
   FULMEN_HOST_DEVICE Span hull(Span other) const {
     if (empty() || other.empty()) return empty() ? other : *this;

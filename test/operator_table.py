@@ -115,6 +115,42 @@ def in_both(make):
     return masked
 
 
+def in_blocks(make):
+    def masked(length, dtype):
+        arguments, options = make(length, dtype)
+        return arguments, options | {"block_start": torch.arange(length) % 3 - 2}
+
+    return masked
+
+
+def weighed(make):
+    def with_weights(length, dtype):
+        arguments, options = make(length, dtype)
+        return arguments, options | {"row_weight": torch.rand(2, length, dtype=wide(dtype)) + 0.5}
+
+    return with_weights
+
+
+def with_block_target(length, dtype):
+    arguments, options = with_listed_target(length, dtype)
+    return [*arguments[:3], torch.rand(2, length, 10, dtype=wide(dtype))], options
+
+
+def paged(make):
+    """The keys are two pages, and each of three packed sequences has them in its own order."""
+
+    def with_pages(length, dtype):
+        arguments, options = make(length, dtype)
+        for i in (0, -1):
+            arguments[i] = arguments[i][:1].clone()
+        table = torch.tensor([[0, 1], [1, -1], [1, 0]], dtype=torch.int32)
+        sequences = {"seqused_k": torch.tensor([2 * length, length, length + 3])}
+        sequences["cu_seqlens_q"] = torch.tensor([0, 1, 2, length])
+        return arguments, options | sequences | {"page_table": table}
+
+    return with_pages
+
+
 def two_branches(length, dtype):
     outs, lse = torch.randn(2, 2, length, 3, 4).to(dtype), torch.randn(2, 2, 3, length)
     return [t.clone() for pair in zip(outs, lse.to(wide(dtype)), strict=True) for t in pair], {}
@@ -175,6 +211,7 @@ def feeds(length, dtype):
 CANN = "dense_lightning_indexer_kl_loss_grad"
 TND = {"layout_q": "TND", "layout_k": "TND", "mask_mode": 3}
 ADDMM = {"operands": (0, 1, 2), "second_derivative": True}
+BLOCKS = {"block_size": 2, "causal": False}
 TEACHER = {"operands": (0, 1, 3, 4)}
 
 SAMPLES = [
@@ -203,6 +240,36 @@ SAMPLES = [
     Sample("sparse_attention", "both", in_both(attention), {"scale": 0.4}, operands=(0, 1, 2)),
     Sample(
         "indexer_kl_loss_from_target", "both", in_both(with_listed_target), second_derivative=True
+    ),
+    Sample(
+        "sparse_attention",
+        "blocks",
+        in_blocks(attention),
+        BLOCKS | {"scale": 0.4},
+        operands=(0, 1, 2),
+    ),
+    Sample(
+        "indexer_kl_loss",
+        "blocks",
+        weighed(in_blocks(with_indices(with_teacher))),
+        BLOCKS | {"attn_scale": 0.4},
+        **TEACHER,
+    ),
+    Sample(
+        "indexer_kl_loss_from_target",
+        "blocks",
+        weighed(in_blocks(with_block_target)),
+        BLOCKS,
+        second_derivative=True,
+    ),
+    Sample("sparse_attention", "pages", paged(attention), {"scale": 0.4}, 0, operands=()),
+    Sample(
+        "indexer_topk",
+        "pages",
+        in_blocks(paged(indexer)),
+        {"topk": 3, "block_size": 2},
+        0,
+        operands=(),
     ),
     Sample("merge_attention", "two", two_branches, {}, 4, True, is_composite=True, operands=(0, 2)),
     Sample("attention", "causal", dense_attention, {"scale": 0.4}, operands=(0, 1, 2)),

@@ -35,15 +35,15 @@ fulmen::attention(Tensor q, Tensor k, Tensor v, *, float scale, Tensor? key_rang
 fulmen::dense_lightning_indexer_kl_loss_grad(Tensor q, Tensor k, Tensor w, Tensor attn_softmax_l1_norm, Tensor softmax_lse, *, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, Tensor? seqused_k=None, Tensor? cmp_residual_k=None, Tensor? metadata=None, str layout_q="BSND", str layout_k="BSND", int mask_mode=0, int cmp_ratio=1) -> (Tensor, Tensor, Tensor, Tensor)
 fulmen::fake_quantize(Tensor x, str format) -> Tensor
 fulmen::feeds_repeat(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor
-fulmen::indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor attn_q, Tensor attn_k, *, float attn_scale, Tensor? attn_lse=None, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, str reduction="mean", str? head_group=None, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum") -> Tensor
-fulmen::indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, str reduction="mean", bool relu=True) -> Tensor
-fulmen::indexer_lse(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True) -> Tensor
-fulmen::indexer_scores(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True) -> Tensor
-fulmen::indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0) -> Tensor
+fulmen::indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor attn_q, Tensor attn_k, *, float attn_scale, Tensor? attn_lse=None, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, str reduction="mean", str? head_group=None, bool relu=True, SymInt? max_keys=None, int pool_size=1, str pool="sum", int block_size=1, Tensor? block_start=None, Tensor? row_weight=None) -> Tensor
+fulmen::indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, str reduction="mean", bool relu=True, int block_size=1, Tensor? block_start=None, Tensor? row_weight=None) -> Tensor
+fulmen::indexer_lse(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True, int block_size=1, Tensor? block_start=None) -> Tensor
+fulmen::indexer_scores(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True, int block_size=1, Tensor? block_start=None) -> Tensor
+fulmen::indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, Tensor? cu_seqlens_q=None) -> Tensor
 fulmen::matmul(Tensor a, Tensor b, *, ScalarType? out_dtype=None) -> Tensor
 fulmen::matmul_all_reduce(Tensor x1, Tensor x2, *, Tensor? bias=None, Tensor? residual=None, str? group=None, ScalarType? reduce_dtype=None) -> Tensor
 fulmen::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)
-fulmen::sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None, Tensor? key_range=None, bool? causal=None) -> (Tensor, Tensor)""",
+fulmen::sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None, Tensor? key_range=None, bool? causal=None, int block_size=1, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, Tensor? cu_seqlens_q=None) -> (Tensor, Tensor)""",
     )
 
 
@@ -68,22 +68,22 @@ def test_signatures():
         """\
 fulmen.addmm(input, a, b, *, beta=1, alpha=1, out_dtype=None)
 fulmen.attention(q, k, v, *, scale, key_range=None, causal=None, sink=None)
-fulmen.block_keys(blocks, block_size, seqlen_k, *, key_range=None, causal=None)
+fulmen.block_keys(blocks, block_size, seqlen_k, *, key_range=None, causal=None, block_start=None)
 fulmen.dense_lightning_indexer_kl_loss_grad(q, k, w, attn_softmax_l1_norm, softmax_lse, *, cu_seqlens_q=None, cu_seqlens_k=None, seqused_q=None, seqused_k=None, cmp_residual_k=None, metadata=None, layout_q='BSND', layout_k='BSND', mask_mode=0, cmp_ratio=1)
 fulmen.dense_lightning_indexer_kl_loss_grad_metadata(num_heads_q, num_heads_k, head_dim, **options)
 fulmen.fake_quantize(x, format)
 fulmen.feeds_repeat(feeds, feeds_repeat_times, output_feeds_size)
-fulmen.indexer_kl_loss(q, k, w, attn_q, attn_k, *, attn_scale, attn_lse=None, indices=None, key_range=None, causal=None, reduction='mean', head_group=None, relu=True, max_keys=None, pool_size=1, pool='sum')
-fulmen.indexer_kl_loss_from_target(q, k, w, target, *, indices=None, key_range=None, causal=None, reduction='mean', relu=True)
-fulmen.indexer_lse(q, k, w, *, indices=None, key_range=None, causal=None, relu=True)
-fulmen.indexer_scores(q, k, w, *, indices=None, key_range=None, causal=None, relu=True)
-fulmen.indexer_topk(q, k, w, topk, *, key_range=None, causal=None, relu=True, max_keys=None, block_size=1, keep_first=0, keep_last=0)
+fulmen.indexer_kl_loss(q, k, w, attn_q, attn_k, *, attn_scale, attn_lse=None, indices=None, key_range=None, causal=None, reduction='mean', head_group=None, relu=True, max_keys=None, pool_size=1, pool='sum', block_size=1, block_start=None, row_weight=None)
+fulmen.indexer_kl_loss_from_target(q, k, w, target, *, indices=None, key_range=None, causal=None, reduction='mean', relu=True, block_size=1, block_start=None, row_weight=None)
+fulmen.indexer_lse(q, k, w, *, indices=None, key_range=None, causal=None, relu=True, block_size=1, block_start=None)
+fulmen.indexer_scores(q, k, w, *, indices=None, key_range=None, causal=None, relu=True, block_size=1, block_start=None)
+fulmen.indexer_topk(q, k, w, topk, *, key_range=None, causal=None, relu=True, max_keys=None, block_size=1, keep_first=0, keep_last=0, block_start=None, page_table=None, seqused_k=None, cu_seqlens_q=None)
 fulmen.key_ranges(seqlen_q=None, seqlen_k=None, *, causal=True, cu_seqlens_q=None, cu_seqlens_k=None, window=None, compress_ratio=1, query_offset=None, device=None, position_ids=None, document_ids=None)
 fulmen.matmul(a, b, *, out_dtype=None)
 fulmen.matmul_all_reduce(x1, x2, *, bias=None, residual=None, group=None, reduce_dtype=None)
 fulmen.merge_attention(out_a, lse_a, out_b, lse_b)
 fulmen.ops_to_save(*operators)
-fulmen.sparse_attention(q, k, v, indices, *, scale, sink=None, value_dim=None, key_range=None, causal=None)
+fulmen.sparse_attention(q, k, v, indices, *, scale, sink=None, value_dim=None, key_range=None, causal=None, block_size=1, block_start=None, page_table=None, seqused_k=None, cu_seqlens_q=None)
 fulmen.nn.LightningIndexer(hidden_size, num_heads, head_dim, *, q_input_size=None, rope_dim=None, rope_base=10000.0, rope_interleaved=False, quantize=None, hadamard=False, device=None, dtype=None)
   .reset_parameters(self)
   .forward(self, x, q_input=None, *, positions=None, rope=None)
@@ -114,7 +114,7 @@ fulmen.distributed.ContextParallel(seqlen_q, seqlen_k=None, *, layout='contiguou
   .mean(self, total, count)
   .indexer_topk(self, q, k, w, topk, *, key_range=None)
   .indexer_kl_loss(self, q, k, w, attn_q, attn_k, *, attn_scale, attn_lse=None, indices=None, key_range=None, reduction='mean', head_group=None)
-fulmen.distributed.indexer_kl_loss_by_rows(q, k, w, attn_q, attn_k, *, head_group, attn_lse=None, key_range=None, reduction='mean', causal=None, attn_k_is_replicated=False, **options)
+fulmen.distributed.indexer_kl_loss_by_rows(q, k, w, attn_q, attn_k, *, head_group, attn_lse=None, key_range=None, reduction='mean', causal=None, row_weight=None, attn_k_is_replicated=False, **options)
 fulmen.hf.Indexers(adapter, layers, **settings)
   .intercept(self, function)
   .record(self)

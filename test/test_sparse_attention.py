@@ -259,8 +259,7 @@ def test_tiny_fp16_gradients_of_the_sparse_loss_survive():
 @pytest.mark.backends("cpu")
 @every_dtype
 @pytest.mark.parametrize("repeated", [False, True])
-def test_many_keys_for_few_heads_run_as_dense_tiles(dtype, repeated):
-    """A repeated key sends the call back to the gathering kernels."""
+def test_many_keys_for_few_heads(dtype, repeated):
     q, k, v = attention_inputs(2, 270, 150, 6, 2, 16, 24, dtype)
     indices = (torch.rand(2, 270, 148).argsort()[..., :70] + 1).sort().values
     indices[indices == 77], indices[0, 100], indices[1, 7, 9:] = -1, -1, 150
@@ -273,28 +272,6 @@ def test_many_keys_for_few_heads_run_as_dense_tiles(dtype, repeated):
     assert_same_bits(run_with_gradients(attend, [q, k, v, None, indices], {}, 3), clean)
 
 
-@pytest.mark.backends("cpu")
-@pytest.mark.parametrize(
-    ("heads", "queries", "slots", "span", "as_tiles"),
-    [
-        (4, 256, 64, 192, True),
-        (5, 256, 64, 192, False),
-        (4, 255, 64, 192, False),
-        (4, 256, 63, 189, False),
-        (4, 256, 64, 193, False),
-    ],
-)
-def test_where_dense_tiles_begin(heads, queries, slots, span, as_tiles):
-    """Swapped slots force the gathering kernels, and with equal keys they change no bit there."""
-    q, k, v = attention_inputs(1, queries, span, heads, 1, 16, 16, torch.float32)
-    k[:, 1], v[:, 1] = k[:, 0], v[:, 0]
-    ascending = torch.tensor([*range(slots - 1), span - 1]).repeat(1, queries, 1)
-    swapped = ascending[..., [1, 0, *range(2, slots)]]
-    outs = [attend(q, k, v, None, indices)[0] for indices in (ascending, swapped)]
-    torch.testing.assert_close(*outs)
-    assert torch.equal(*outs) != as_tiles
-
-
 def on_threads(count, *call):
     """The results and gradients, and the largest allocation."""
     with threads(count), profile(profile_memory=True) as profiler:
@@ -304,12 +281,12 @@ def on_threads(count, *call):
 
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("case", ["many heads", "few heads", "dense tiles", "loss"])
+@pytest.mark.parametrize("case", ["many heads", "few heads", "sweep", "loss"])
 def test_more_threads_change_no_bit_and_copy_no_gradient(dtype, case):
     keys = 1 << 16
     q, k, v = attention_inputs(1, 700, keys, 18 if case == "many heads" else 6, 3, 32, 32, dtype)
     indices = torch.randint(-2, 300, (1, 700, 70))
-    if case == "dense tiles":
+    if case == "sweep":
         indices = torch.rand(1, 700, 200).argsort()[..., :70].sort().values
     call = attend, [q, k, v, None, indices]
     if case == "loss":

@@ -116,6 +116,23 @@ def test_blocks_and_kept_keys_count_tokens():
     )
 
 
+def test_a_documents_blocks_begin_with_it(monkeypatch):
+    module, inputs = (
+        SparseAttention(LightningIndexer(16, 2, 8), 4, stage="sparse", block_size=2),
+        layer_inputs(),
+    )
+    alone = module(*(t[:, 9:22] for t in inputs), scale=0.3)
+    with monkeypatch.context() as patched:
+        patched.setattr("fulmen.nn._mask.block_keys", None)  # no table of tokens is built
+        packed = module(
+            *inputs, scale=0.3, key_range=PACKED, positions=torch.arange(24) - PACKED[:, 0]
+        )
+    assert_close(packed.out[:, 9:22], alone.out)
+    assert torch.equal(
+        packed.indices[:, 9:22], torch.where(alone.indices < 0, -1, alone.indices + 9)
+    )
+
+
 @pytest.mark.parametrize("stage", ["warmup", "sparse"])
 def test_the_loss_as_a_sum_or_not_at_all(stage, monkeypatch):
     call = partial(make(stage), *layer_inputs(), scale=0.3, key_range=PACKED)

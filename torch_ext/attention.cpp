@@ -19,12 +19,21 @@ class AttentionCall {
  public:
   AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, const MaskArguments& mask,
                 const OptionalTensor& sink, double scale)
-      : check_(mask.indices ? "sparse_attention" : "attention", "q", q), q_(q), k_(k), v_(v) {
+      : check_(mask.indices ? "sparse_attention" : "attention", "q", q),
+        mask_(mask),
+        q_(q),
+        k_(k),
+        v_(v) {
     check_.shape("q", q, "[B,Sq,Ha,Da]", {kAny, kAny, kAny, kAny});
     batch_ = q.sym_size(0), queries_ = q.sym_size(1), heads_ = q.sym_size(2);
-    check_.shape("k", k, "[B,Sk,Hkv,Da]", {batch_, kAny, kAny, q.sym_size(3)});
-    check_.shape("v", v, "[B,Sk,Hkv,Dv]", {batch_, k.sym_size(1), k.sym_size(2), kAny});
-    const Mask visible = mask.checked(check_, q, k.sym_size(1));
+    check_.that(mask.indices || !(mask.page_table || mask.seqused_k),
+                "page_table and seqused_k should come with indices");
+    const bool paged = mask.page_table.has_value();
+    check_.shape("k", k, paged ? "[pages,page_size,Hkv,Da]" : "[B,Sk,Hkv,Da]",
+                 {mask.outer_size(q), kAny, kAny, q.sym_size(3)});
+    check_.shape("v", v, paged ? "[pages,page_size,Hkv,Dv]" : "[B,Sk,Hkv,Dv]",
+                 {k.sym_size(0), k.sym_size(1), k.sym_size(2), kAny});
+    const Mask visible = mask_.checked(check_, q, k);
     check_.head_size("q", q.sym_size(3));
     check_.head_size("v", v.sym_size(3));
     check_.floating("q", q);
@@ -42,12 +51,14 @@ class AttentionCall {
                 "q and k should have at most 2^30 positions, got ", length);
     if (q.is_meta()) return;
 
-    check_.addressable({q.size(0), std::max({q.size(1), k.size(1), visible.slots}), q.size(2),
+    check_.addressable({q.size(0), std::max({q.size(1), visible.keys, visible.slots}), q.size(2),
                         std::max(q.size(3), v.size(3))});
     p_ = {visible,    q.size(2),  k.size(2),  q.size(3),     v.size(3),
           view_of(q), view_of(k), view_of(v), view_of(sink), scale};
     p_.deterministic = at::globalContext().deterministicAlgorithms();
   }
+
+  const Mask& mask() const { return p_; }
 
   OutAndLse forward() {
     if (!q_.is_meta() && fits_flash_attention(p_, q_)) return flash_attention(p_, q_, k_, v_);
@@ -60,6 +71,7 @@ class AttentionCall {
 
   AttentionGradients backward(const Tensor& out, const Tensor& lse, const Tensor& grad_out,
                               const OptionalTensor& grad_lse, bool v_is_k) {
+    check_.that(!mask_.page_table, "a page_table is for inference, and has no backward pass");
     if (v_is_k) {
       check_.that(v_.sym_size(3).sym_le(k_.sym_size(3)), "v should be no wider than k, got ",
                   v_.sym_size(3));
@@ -104,6 +116,7 @@ class AttentionCall {
   }
 
   const Checker check_;
+  MaskArguments mask_;
   const Tensor &q_, &k_, &v_;
   SymInt batch_, queries_, heads_;
   AttentionParams p_;
@@ -118,7 +131,8 @@ OutAndLse attention_kernel(const Tensor& q, const Tensor& k, const Tensor& v,
   const Tensor like_k = stand_in(k, q.scalar_type()), like_v = stand_in(v, q.scalar_type());
   AttentionCall checked(q, like_k, like_v, mask, sink, scale);
   if (q.is_meta()) return checked.forward();
-  const SeenKeys seen(mask, q, k.size(1));
+  Checker("sparse_attention", "q", q).that(!mask.page_table, "a pool of pages is never cast");
+  const SeenKeys seen(mask, checked.mask(), q);
   const Tensor keys = seen.of(k), values = v_is_k ? keys.slice(3, 0, v.size(3)) : seen.of(v);
   return AttentionCall(q, keys, values, seen.mask, sink, scale).forward();
 }
@@ -137,8 +151,12 @@ OutAndLse attention_front(const Checker& check, const Tensor& q, const Tensor& k
                           std::optional<int64_t> value_dim) {
   // A view of k is a tensor of its own to autograd, so only the same tensor may share dk.
   const bool v_is_k = mask.indices && v.is_same(k);
-  const bool casts_keys = may_cast_later(q, k, v, sink) && follows_autocast(v);
-  const auto cast = [&](const Tensor& t) { return casts_keys ? t : autocast_operand(t); };
+  const bool paged = mask.page_table.has_value();
+  check.that(!paged || !(has_derivative(q) || has_derivative(k) || has_derivative(v) ||
+                         has_derivative(sink)),
+             "a page_table is for inference, so no argument should require a gradient");
+  const bool casts_keys = !paged && may_cast_later(q, k, v, sink) && follows_autocast(v);
+  const auto cast = [&](const Tensor& t) { return casts_keys || paged ? t : autocast_operand(t); };
   const Tensor keys = cast(k);
   Tensor values = v_is_k ? keys : cast(v);
   if (value_dim) {
@@ -148,7 +166,7 @@ OutAndLse attention_front(const Checker& check, const Tensor& q, const Tensor& k
                *value_dim);
     values = values.narrow_symint(3, 0, *value_dim);
   }
-  return Masked<attention_kernel>::call("fulmen::_attention", autocast_operand(q), keys, values,
+  return Masked<attention_kernel>::call("fulmen::_attention", query_for(mask, q, k), keys, values,
                                         mask, sink ? autocast_fp32(*sink) : OptionalTensor(), scale,
                                         v_is_k, casts_keys);
 }
@@ -156,9 +174,13 @@ OutAndLse attention_front(const Checker& check, const Tensor& q, const Tensor& k
 OutAndLse sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& indices,
                            double scale, const OptionalTensor& sink,
                            std::optional<int64_t> value_dim, const OptionalTensor& key_range,
-                           std::optional<bool> causal) {
+                           std::optional<bool> causal, int64_t block_size,
+                           const OptionalTensor& block_start, const OptionalTensor& page_table,
+                           const OptionalTensor& seqused_k, const OptionalTensor& cu_seqlens_q) {
   const Checker check("sparse_attention", "q", q);
-  const auto mask = MaskArguments::choose(check, q, k, indices, key_range, causal);
+  const auto mask = MaskArguments{indices,     key_range,  false,     block_size,
+                                  block_start, page_table, seqused_k, cu_seqlens_q}
+                        .with_causal(check, q, k, causal);
   return attention_front(check, q, k, v, mask, sink, scale, value_dim);
 }
 
@@ -166,7 +188,7 @@ OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double sc
                     const OptionalTensor& key_range, std::optional<bool> causal,
                     const OptionalTensor& sink) {
   const Checker check("attention", "q", q);
-  const auto mask = MaskArguments::choose(check, q, k, {}, key_range, causal);
+  const auto mask = MaskArguments{{}, key_range}.with_causal(check, q, k, causal);
   return attention_front(check, q, k, v, mask, sink, scale, {});
 }
 
@@ -175,14 +197,17 @@ OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double sc
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   const std::string qkv = "(Tensor q, Tensor k, Tensor v, ";
   const std::string two = ") -> (Tensor, Tensor)", four = ") -> (Tensor, Tensor, Tensor, Tensor)";
-  define_front<sparse_attention>(
-      library, "sparse_attention" + qkv +
-                   "Tensor indices, *, float scale, Tensor? sink=None, int? value_dim=None, " FULMEN_RANGE_SCHEMA + two);
+  define_front<sparse_attention>(library, "sparse_attention" + qkv +
+                                              "Tensor indices, *, float scale, Tensor? sink=None, "
+                                              "int? value_dim=None, " FULMEN_RANGE_SCHEMA
+                                              ", " FULMEN_BLOCK_SCHEMA ", " FULMEN_PAGE_SCHEMA +
+                                              two);
   define_front<attention>(
       library,
       "attention" + qkv + "*, float scale, " FULMEN_RANGE_SCHEMA ", Tensor? sink=None" + two);
 
-  const std::string shared = qkv + FULMEN_PRIVATE_MASK_SCHEMA ", Tensor? sink, float scale, bool v_is_k";
+  const std::string shared =
+      qkv + FULMEN_PRIVATE_MASK_SCHEMA ", Tensor? sink, float scale, bool v_is_k";
   define_masked<attention_kernel>(library, "_attention" + shared + ", bool casts_keys" + two);
   define_masked<attention_backward>(
       library, "_attention_backward" + shared +

@@ -140,7 +140,7 @@ GradientsAndSoftmax cann_gradients(const Tensor& q, const Tensor& k, const Tenso
              packed
                  ? "layout 'TND' should come with cu_seqlens_q and cu_seqlens_k, got None"
                  : "cu_seqlens_q and cu_seqlens_k should be None in layout 'BSND', got a tensor");
-  const FrontArguments a(kCannOp, q, k, w, {}, {}, false);
+  const FrontArguments a(kCannOp, q, k, w, {}, false);
   const Tensor lse = autocast_fp32(softmax_lse);
   check_layout(check, packed, a.q, a.k, a.w, target, lse);
 

@@ -24,7 +24,7 @@ bool fits_flash_attention(const AttentionParams& p, const Tensor& q) {
   constexpr int64_t kGridLimit = 65535;
   // Its empty rows have an lse of +inf. On sm_86 and sm_89, its backward pass lacks some sizes
   // above 192.
-  const bool mask_fits = !p.indices && !p.key_range && !p.sink && p.queries <= p.keys;
+  const bool mask_fits = !p.indices && !p.has_own_ranges() && !p.sink && p.queries <= p.keys;
   const bool size_fits = p.dim == p.value_dim && p.dim % 8 == 0 && (p.dim <= 192 || p.dim == 256);
   return mask_fits && size_fits && size_of(p.q.dtype) == 2 && p.scale > 0 && q.numel() > 0 &&
          p.batch <= kGridLimit && p.heads <= kGridLimit && has_aligned_rows(p.q) &&

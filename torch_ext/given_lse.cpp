@@ -15,6 +15,7 @@ struct GivenLseCall : IndexerCall {
                const Tensor& target, const Tensor& lse, bool from_start, bool relu)
       : IndexerCall("_kl_gradients", q, k, w, mask, relu) {
     check.that(!from_start || !mask.indices, "from_start should come without indices");
+    check.that(!mask.page_table, "it takes no page_table");
     job.from_start = from_start;
     if (job.from_start && target.dim() == 3) columns = target.sym_size(2);
     job.target = per_pair("target", target);
@@ -70,7 +71,8 @@ Arguments backward_of_rows(const Arguments& x, const Arguments& bar, const Tenso
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
-    const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask, const Tensor& target, const Tensor& lse, bool from_start, const Tensor& grad_dq,
+    const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
+    const Tensor& target, const Tensor& lse, bool from_start, const Tensor& grad_dq,
     const Tensor& grad_dk, const Tensor& grad_dw, const Tensor& grad_softmax, bool relu) {
   const GivenLseCall call(q, k, w, mask, target, lse, from_start, relu);
   call.per_pair("grad_softmax", grad_softmax);
@@ -148,7 +150,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
 }  // namespace
 
 GradientsAndSoftmax given_lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                                     const MaskArguments& mask, const Tensor& target, const Tensor& lse, bool from_start, bool relu) {
+                                     const MaskArguments& mask, const Tensor& target,
+                                     const Tensor& lse, bool from_start, bool relu) {
   GivenLseCall call(q, k, w, mask, target, lse, from_start, relu);
   const GradientTensors gradients = call.new_gradients();
   const Tensor softmax = call.new_result(target.sym_sizes());

@@ -12,32 +12,32 @@
 namespace fulmen {
 
 FrontArguments::FrontArguments(const char* op, const Tensor& q, const Tensor& k, const Tensor& w,
-                               const OptionalTensor& indices, const OptionalTensor& key_range,
-                               std::optional<bool> causal)
+                               const MaskArguments& mask, std::optional<bool> causal)
     : q(autocast_operand(q)),
       k(autocast_operand(k)),
       w(autocast_fp32(w)),
-      mask(MaskArguments::choose(Checker(op, "q", q), q, k, indices, key_range, causal)) {}
+      mask(mask.with_causal(Checker(op, "q", q), q, k, causal)) {
+  Checker(op, "q", q)
+      .that(mask.indices || (mask.block_size == 1 && !mask.block_start),
+            "block_size and block_start should come with indices");
+}
 
 IndexerCall::IndexerCall(const char* op, const Tensor& q, const Tensor& k, const Tensor& w,
-                         const MaskArguments& mask, bool relu)
-    : check(op, "q", q),
-      mask(mask),
-      q_(q),
-      k_(k),
-      w_(w) {
+                         const MaskArguments& given, bool relu)
+    : check(op, "q", q), mask(given), q_(q), k_(k), w_(w) {
   check.shape("q", q, "[B,Sq,H,D]", {kAny, kAny, kAny, kAny});
   batch = q.sym_size(0);
   queries = q.sym_size(1);
-  check.shape("k", k, "[B,Sk,D]", {batch, kAny, q.sym_size(3)});
-  keys = k.sym_size(1);
+  check.shape("k", k, mask.page_table ? "[pages,page_size,D]" : "[B,Sk,D]",
+              {mask.outer_size(q), kAny, q.sym_size(3)});
+  keys = mask.keys(check, k);
   check.shape("w", w, "[B,Sq,H]", {batch, queries, q.sym_size(2)});
   check.head_size("q", q.sym_size(3));
   check.floating("q", q);
   check.dtype("k", k, {q.scalar_type()});
   check.dtype("w", w, {q.scalar_type(), at::kFloat});
-  const Mask visible = mask.checked(check, q, keys);
-  columns = mask.indices ? mask.indices->sym_size(2) : keys;
+  const Mask visible = mask.checked(check, q, k);
+  columns = mask.indices ? mask.slots() : keys;
   if (q.is_meta()) return;
   params = {visible, {q.size(2), q.size(3), view_of(q), view_of(k), view_of(w), relu}};
 }
@@ -54,6 +54,11 @@ void IndexerCall::set_teacher(const Tensor& attn_q, const Tensor& attn_k,
   check.that(attn_k.sym_size(1).sym_ge(keys * pool_size),
              "attn_k should have pool_size keys for each of k's, ", keys * pool_size,
              " in all, got ", attn_k.sym_size(1));
+  check.that(
+      !mask.indices ||
+          1.0 * std::max(keys.maybe_as_int(), columns.maybe_as_int()).value_or(0) * pool_size <=
+              1 << 30,
+      "with indices, the pools should hold at most 2^30 keys, got ", keys, " of ", pool_size);
   check.head_size("attn_q", attn_q.sym_size(3));
   check.floating("attn_q", attn_q);
   check.dtype("attn_k", attn_k, {attn_q.scalar_type()});
@@ -124,6 +129,7 @@ GradientTensors IndexerCall::launch_for_gradients(const IndexerJob& job, GroupNa
 
 void IndexerCall::launch(const IndexerJob& job, GroupName head_group) {
   if (q_.is_meta()) return;
+  check.that(!mask.page_table || std::holds_alternative<TopkJob>(job), "it takes no page_table");
   params.deterministic = at::globalContext().deterministicAlgorithms();
   check.addressable({params.batch, std::max({params.queries, params.keys, columns.expect_int()}),
                      std::max(params.heads, params.teacher.heads),

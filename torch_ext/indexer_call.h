@@ -26,8 +26,7 @@ using GradientTensors = std::tuple<Tensor, Tensor, Tensor>;
 // What a front does to the shared arguments before it calls its private operator.
 struct FrontArguments {
   FrontArguments(const char* op, const Tensor& q, const Tensor& k, const Tensor& w,
-                 const OptionalTensor& indices, const OptionalTensor& key_range,
-                 std::optional<bool> causal);
+                 const MaskArguments& mask, std::optional<bool> causal);
 
   template <auto Kernel, class... Rest>
   auto call(const char* name, const Rest&... rest) const {

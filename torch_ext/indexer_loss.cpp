@@ -12,10 +12,15 @@ namespace {
 
 using LossAndSaved = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Reduction reduction_named(const IndexerCall& call, std::string_view name) {
-  call.check.that(name == "mean" || name == "sum" || name == "none",
-                  "reduction should be 'mean', 'sum' or 'none', got '", name, "'");
-  return name == "none" ? Reduction::kNone : name == "mean" ? Reduction::kMean : Reduction::kSum;
+LossJob loss_job(const IndexerCall& call, View target, std::string_view reduction,
+                 const OptionalTensor& row_weight) {
+  call.check.that(reduction == "mean" || reduction == "sum" || reduction == "none",
+                  "reduction should be 'mean', 'sum' or 'none', got '", reduction, "'");
+  LossJob job{target, reduction == "none"   ? Reduction::kNone
+                      : reduction == "mean" ? Reduction::kMean
+                                            : Reduction::kSum};
+  if (row_weight) job.row_weight = call.per_row("row_weight", *row_weight);
+  return job;
 }
 
 LossAndSaved run_forward(IndexerCall& call, LossJob job, const Tensor& q, bool save_gradients,
@@ -47,30 +52,29 @@ GradientTensors run_backward(IndexerCall& call, LossJob job, const Tensor& grad,
 // their own because the compiler must treat a collective as a side effect.
 template <class... Name>
 LossAndSaved loss_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                         const MaskArguments& mask,
-                         const Tensor& attn_q, const Tensor& attn_k, const OptionalTensor& attn_lse,
-                         double attn_scale, std::string_view reduction, Name... head_group,
-                         bool save_gradients, bool relu, MaxKeys max_keys, int64_t pool_size,
-                         std::string_view pool) {
+                         const MaskArguments& mask, const Tensor& attn_q, const Tensor& attn_k,
+                         const OptionalTensor& attn_lse, double attn_scale,
+                         std::string_view reduction, const OptionalTensor& row_weight,
+                         Name... head_group, bool save_gradients, bool relu, MaxKeys max_keys,
+                         int64_t pool_size, std::string_view pool) {
   IndexerCall call("indexer_kl_loss", q, k, w, mask, relu);
   call.set_max_keys(max_keys);
   call.set_teacher(attn_q, attn_k, attn_lse, attn_scale, pool_size, pool);
-  return run_forward(call, {{}, reduction_named(call, reduction)}, q, save_gradients,
+  return run_forward(call, loss_job(call, {}, reduction, row_weight), q, save_gradients,
                      head_group...);
 }
 
 template <class... Name>
 GradientTensors loss_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                              const MaskArguments& mask,
-                              const Tensor& attn_q, const Tensor& attn_k,
+                              const MaskArguments& mask, const Tensor& attn_q, const Tensor& attn_k,
                               const OptionalTensor& attn_lse, double attn_scale,
-                              std::string_view reduction, Name... head_group, const Tensor& grad,
-                              bool relu, MaxKeys max_keys, int64_t pool_size,
-                              std::string_view pool) {
+                              std::string_view reduction, const OptionalTensor& row_weight,
+                              Name... head_group, const Tensor& grad, bool relu, MaxKeys max_keys,
+                              int64_t pool_size, std::string_view pool) {
   IndexerCall call("indexer_kl_loss", q, k, w, mask, relu);
   call.set_max_keys(max_keys);
   call.set_teacher(attn_q, attn_k, attn_lse, attn_scale, pool_size, pool);
-  return run_backward(call, {{}, reduction_named(call, reduction)}, grad, head_group...);
+  return run_backward(call, loss_job(call, {}, reduction, row_weight), grad, head_group...);
 }
 
 constexpr auto kLoss = &loss_kernel<>;
@@ -79,20 +83,20 @@ constexpr auto kShardedLoss = &loss_kernel<std::string_view>;
 constexpr auto kShardedLossBackward = &loss_backward<std::string_view>;
 
 LossAndSaved target_loss_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                                const MaskArguments& mask,
-                                const Tensor& target, std::string_view reduction,
+                                const MaskArguments& mask, const Tensor& target,
+                                std::string_view reduction, const OptionalTensor& row_weight,
                                 bool save_gradients, bool relu) {
   IndexerCall call("indexer_kl_loss_from_target", q, k, w, mask, relu);
-  const LossJob job{call.per_pair("target", target), reduction_named(call, reduction)};
+  const LossJob job = loss_job(call, call.per_pair("target", target), reduction, row_weight);
   return run_forward(call, job, q, save_gradients);
 }
 
 GradientTensors target_loss_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                                     const MaskArguments& mask,
-                                     const Tensor& target, std::string_view reduction,
+                                     const MaskArguments& mask, const Tensor& target,
+                                     std::string_view reduction, const OptionalTensor& row_weight,
                                      const Tensor& grad, bool relu) {
   IndexerCall call("indexer_kl_loss_from_target", q, k, w, mask, relu);
-  const LossJob job{call.per_pair("target", target), reduction_named(call, reduction)};
+  const LossJob job = loss_job(call, call.per_pair("target", target), reduction, row_weight);
   return run_backward(call, job, grad);
 }
 
@@ -123,36 +127,46 @@ bool should_save_gradients(const FrontArguments& a, std::string_view reduction) 
          (a.q.requires_grad() || a.k.requires_grad() || a.w.requires_grad());
 }
 
+// For an argument that takes no gradient and is never narrowed.
+OptionalTensor constant(const OptionalTensor& x) { return x ? autocast_fp32(x->detach()) : x; }
+
 Tensor indexer_kl_loss(const Tensor& q, const Tensor& k, const Tensor& w, const Tensor& attn_q,
                        const Tensor& attn_k, double attn_scale, const OptionalTensor& attn_lse,
                        const OptionalTensor& indices, const OptionalTensor& key_range,
                        std::optional<bool> causal, std::string_view reduction, GroupName head_group,
-                       bool relu, MaxKeys max_keys, int64_t pool_size, std::string_view pool) {
+                       bool relu, MaxKeys max_keys, int64_t pool_size, std::string_view pool,
+                       int64_t block_size, const OptionalTensor& block_start,
+                       const OptionalTensor& row_weight) {
   // Causal among pools is seldom what is meant, so it is no default.
   Checker("indexer_kl_loss", "q", q)
       .that(pool_size == 1 || indices || key_range || causal.has_value(),
             "with a pool_size, one of indices, key_range and causal should be given");
-  const FrontArguments a("indexer_kl_loss", q, k, w, indices, key_range, causal);
+  const FrontArguments a("indexer_kl_loss", q, k, w,
+                         {indices, key_range, false, block_size, block_start}, causal);
   const Tensor teacher_q = autocast_operand(attn_q.detach()),
                teacher_k = autocast_operand(attn_k.detach());
-  const OptionalTensor lse = attn_lse ? autocast_fp32(attn_lse->detach()) : OptionalTensor();
+  const OptionalTensor lse = constant(attn_lse), weight = constant(row_weight);
   const bool save = should_save_gradients(a, reduction);
   if (head_group) {
     return std::get<0>(a.call<kShardedLoss>("fulmen::_sharded_kl_loss", teacher_q, teacher_k, lse,
-                                            attn_scale, reduction, *head_group, save, relu,
+                                            attn_scale, reduction, weight, *head_group, save, relu,
                                             max_keys, pool_size, pool));
   }
   return std::get<0>(a.call<kLoss>("fulmen::_indexer_kl_loss", teacher_q, teacher_k, lse,
-                                   attn_scale, reduction, save, relu, max_keys, pool_size, pool));
+                                   attn_scale, reduction, weight, save, relu, max_keys, pool_size,
+                                   pool));
 }
 
 Tensor indexer_kl_loss_from_target(const Tensor& q, const Tensor& k, const Tensor& w,
                                    const Tensor& target, const OptionalTensor& indices,
                                    const OptionalTensor& key_range, std::optional<bool> causal,
-                                   std::string_view reduction, bool relu) {
-  const FrontArguments a("indexer_kl_loss_from_target", q, k, w, indices, key_range, causal);
+                                   std::string_view reduction, bool relu, int64_t block_size,
+                                   const OptionalTensor& block_start,
+                                   const OptionalTensor& row_weight) {
+  const FrontArguments a("indexer_kl_loss_from_target", q, k, w,
+                         {indices, key_range, false, block_size, block_start}, causal);
   return std::get<0>(a.call<target_loss_kernel>("fulmen::_indexer_kl_loss_from_target",
-                                                target.detach(), reduction,
+                                                target.detach(), reduction, constant(row_weight),
                                                 should_save_gradients(a, reduction), relu));
 }
 
@@ -169,14 +183,16 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   };
 
   const std::string options = FULMEN_MAX_KEYS_SCHEMA ", int pool_size=1, str pool='sum'";
+  const std::string last = ", " FULMEN_BLOCK_SCHEMA ", Tensor? row_weight=None) -> Tensor";
   define_front<indexer_kl_loss>(
       library,
       "indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor attn_q, Tensor attn_k, *, "
       "float attn_scale, Tensor? attn_lse=None, " FULMEN_MASK_SCHEMA
       ", str reduction='mean', str? head_group=None, bool relu=True" +
-          options + ") -> Tensor");
+          options + last);
   const std::string teacher =
-      ", Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction";
+      ", Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, Tensor? "
+      "row_weight";
   define_masked<kLoss>(library, forward("_indexer_kl_loss", teacher, options));
   define_masked<kLossBackward>(library, backward("_indexer_kl_loss_backward", teacher, options));
   const std::string sharded = teacher + ", str head_group";
@@ -187,8 +203,9 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   define_front<indexer_kl_loss_from_target>(
       library,
       "indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, "
-      "*, " FULMEN_MASK_SCHEMA ", str reduction='mean', bool relu=True) -> Tensor");
-  const std::string target = ", Tensor target, str reduction";
+      "*, " FULMEN_MASK_SCHEMA ", str reduction='mean', bool relu=True" +
+          last);
+  const std::string target = ", Tensor target, str reduction, Tensor? row_weight";
   define_masked<target_loss_kernel>(library, forward("_indexer_kl_loss_from_target", target, ""));
   define_masked<target_loss_backward>(
       library, backward("_indexer_kl_loss_from_target_backward", target, ""));

@@ -5,8 +5,8 @@
 namespace fulmen {
 namespace {
 
-Tensor scores_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                     const MaskArguments& mask, bool relu) {
+Tensor scores_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
+                     bool relu) {
   IndexerCall call("indexer_scores", q, k, w, mask, relu);
   Tensor scores = call.new_result({call.batch, call.queries, call.columns});
   call.launch(ScoresJob{view_of(scores)});
@@ -14,14 +14,13 @@ Tensor scores_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
 }
 
 GradientTensors scores_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                                const MaskArguments& mask,
-                                const Tensor& grad, bool relu) {
+                                const MaskArguments& mask, const Tensor& grad, bool relu) {
   IndexerCall call("indexer_scores", q, k, w, mask, relu);
   return call.launch_for_gradients(ScoresBackwardJob{call.per_pair("grad", grad)});
 }
 
-Tensor lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
-                  const MaskArguments& mask, bool relu) {
+Tensor lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
+                  bool relu) {
   IndexerCall call("indexer_lse", q, k, w, mask, relu);
   Tensor lse = call.new_result({call.batch, call.queries});
   call.launch(LseJob{view_of(lse)});
@@ -29,24 +28,21 @@ Tensor lse_kernel(const Tensor& q, const Tensor& k, const Tensor& w,
 }
 
 GradientTensors lse_backward(const Tensor& q, const Tensor& k, const Tensor& w,
-                             const MaskArguments& mask,
-                             const Tensor& grad, bool relu) {
+                             const MaskArguments& mask, const Tensor& grad, bool relu) {
   IndexerCall call("indexer_lse", q, k, w, mask, relu);
   return call.launch_for_gradients(LseBackwardJob{call.per_row("grad", grad)});
 }
 
 // `casts_keys` says that k is still to be given q's dtype.
 Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const MaskArguments& mask,
-                   SymInt topk, bool casts_keys, bool relu, MaxKeys max_keys, int64_t block_size,
-                   int64_t keep_first, int64_t keep_last) {
+                   SymInt topk, bool casts_keys, bool relu, MaxKeys max_keys, int64_t keep_first,
+                   int64_t keep_last) {
   const Tensor described = casts_keys ? stand_in(k, q.scalar_type()) : k;
   IndexerCall call("indexer_topk", q, described, w, mask, relu);
   call.set_max_keys(max_keys);
   call.check.that(!mask.indices, "it selects among ranges of keys, got indices");
   call.check.that(topk.sym_ge(0), "topk should be at least 0, got ", topk);
-  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max(), kSpareSlots = 1 << 16;
-  call.check.that(block_size >= 1 && block_size <= kLimit,
-                  "block_size should lie between 1 and 2^31 - 1, got ", block_size);
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
   call.check.that(keep_first >= 0 && keep_last >= 0,
                   "keep_first and keep_last should be at least 0, got ", keep_first, " and ",
                   keep_last);
@@ -55,8 +51,8 @@ Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const Mask
                   " + ", keep_last);
   // A symbolic size is checked when the graph runs: a guard here would bound it for export.
   const int64_t keys = call.keys.maybe_as_int().value_or(kLimit);
-  call.check.that(keys <= kLimit, "k should have fewer than 2^31 keys, as the result is int32, got ",
-                  keys);
+  call.check.that(keys <= kLimit,
+                  "k should have fewer than 2^31 keys, as the result is int32, got ", keys);
   call.check.that(topk.maybe_as_int().value_or(0) <= keys + kSpareSlots, "topk should be at most ",
                   kSpareSlots, " more than the ", call.keys, " keys, got ", topk);
   Tensor selected = new_output(q, {call.batch, call.queries, topk}, at::kInt);
@@ -65,49 +61,57 @@ Tensor topk_kernel(const Tensor& q, const Tensor& k, const Tensor& w, const Mask
   const auto launch = [&](IndexerCall& on) {
     // So many keys touch at most topk blocks, wherever they begin, and then all are kept.
     const int64_t slots = selected.size(2);
-    on.params.unscored_keys = slots == 0 ? 0 : std::min(slots - 1, kLimit) * block_size + 1;
+    on.params.unscored_keys = slots == 0 ? 0 : std::min(slots - 1, kLimit) * mask.block_size + 1;
     on.params.longest_range = call.params.longest_range;
-    on.launch(TopkJob{slots, view_of(selected), block_size, keep_first, keep_last});
+    on.launch(TopkJob{slots, view_of(selected), keep_first, keep_last});
     return selected;
   };
+  call.check.that(!casts_keys || !mask.page_table, "a pool of pages is never cast");
   if (!casts_keys) return launch(call);
-  const SeenKeys seen(mask, q, keys, block_size);
+  const SeenKeys seen(mask, call.params, q);
   const Tensor cast = seen.of(k);
   IndexerCall on_seen("indexer_topk", q, cast, w, seen.mask, relu);
-  launch(on_seen);
-  return seen.kept.begin == 0 ? selected : selected.add_(selected.ge(0), seen.kept.begin / block_size);
+  return launch(on_seen);
 }
 
 Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& w,
                       const OptionalTensor& indices, const OptionalTensor& key_range,
-                      std::optional<bool> causal, bool relu) {
-  const FrontArguments a("indexer_scores", q, k, w, indices, key_range, causal);
+                      std::optional<bool> causal, bool relu, int64_t block_size,
+                      const OptionalTensor& block_start) {
+  const FrontArguments a("indexer_scores", q, k, w,
+                         {indices, key_range, false, block_size, block_start}, causal);
   return a.call<scores_kernel>("fulmen::_indexer_scores", relu);
 }
 
 Tensor indexer_lse(const Tensor& q, const Tensor& k, const Tensor& w, const OptionalTensor& indices,
-                   const OptionalTensor& key_range, std::optional<bool> causal, bool relu) {
-  const FrontArguments a("indexer_lse", q, k, w, indices, key_range, causal);
+                   const OptionalTensor& key_range, std::optional<bool> causal, bool relu,
+                   int64_t block_size, const OptionalTensor& block_start) {
+  const FrontArguments a("indexer_lse", q, k, w,
+                         {indices, key_range, false, block_size, block_start}, causal);
   return a.call<lse_kernel>("fulmen::_indexer_lse", relu);
 }
 
 Tensor indexer_topk(const Tensor& q, const Tensor& k, const Tensor& w, SymInt topk,
                     const OptionalTensor& key_range, std::optional<bool> causal, bool relu,
-                    MaxKeys max_keys, int64_t block_size, int64_t keep_first, int64_t keep_last) {
-  const auto mask = MaskArguments::choose(Checker("indexer_topk", "q", q), q, k, {}, key_range, causal);
+                    MaxKeys max_keys, int64_t block_size, int64_t keep_first, int64_t keep_last,
+                    const OptionalTensor& block_start, const OptionalTensor& page_table,
+                    const OptionalTensor& seqused_k, const OptionalTensor& cu_seqlens_q) {
+  const auto mask = MaskArguments{{},          key_range,  false,     block_size,
+                                  block_start, page_table, seqused_k, cu_seqlens_q}
+                        .with_causal(Checker("indexer_topk", "q", q), q, k, causal);
   const Tensor queries = q.detach(), keys = k.detach();
-  const bool casts_keys = may_cast_later(queries, keys);
-  return Masked<topk_kernel>::call("fulmen::_indexer_topk", autocast_operand(queries),
-                                   casts_keys ? keys : autocast_operand(keys),
-                                   autocast_fp32(w.detach()), mask, topk, casts_keys, relu, max_keys,
-                                   block_size, keep_first, keep_last);
+  const bool casts_keys = !page_table && may_cast_later(queries, keys);
+  return Masked<topk_kernel>::call("fulmen::_indexer_topk", query_for(mask, queries, keys),
+                                   casts_keys || page_table ? keys : autocast_operand(keys),
+                                   autocast_fp32(w.detach()), mask, topk, casts_keys, relu,
+                                   max_keys, keep_first, keep_last);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string arguments =
-      "(Tensor q, Tensor k, Tensor w, *, " FULMEN_MASK_SCHEMA ", bool relu=True) -> Tensor";
+  const std::string arguments = "(Tensor q, Tensor k, Tensor w, *, " FULMEN_MASK_SCHEMA
+                                ", bool relu=True, " FULMEN_BLOCK_SCHEMA ") -> Tensor";
   define_front<indexer_scores>(library, "indexer_scores" + arguments);
   define_masked<scores_kernel>(library, indexer_schema("_indexer_scores", "", 1));
   define_masked<scores_backward>(library,
@@ -117,13 +121,14 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   define_masked<lse_kernel>(library, indexer_schema("_indexer_lse", "", 1));
   define_masked<lse_backward>(library, indexer_schema("_indexer_lse_backward", ", Tensor grad", 3));
 
-  const std::string options =
-      FULMEN_MAX_KEYS_SCHEMA ", int block_size=1, int keep_first=0, int keep_last=0";
+  const std::string kept = ", int keep_first=0, int keep_last=0";
   define_front<indexer_topk>(
       library, "indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, " FULMEN_RANGE_SCHEMA
-               ", bool relu=True" +
-                   options + ") -> Tensor");
-  define_masked<topk_kernel>(library, indexer_schema("_indexer_topk", ", SymInt topk, bool casts_keys", 1, options));
+               ", bool relu=True" FULMEN_MAX_KEYS_SCHEMA ", int block_size=1" +
+                   kept + ", Tensor? block_start=None, " FULMEN_PAGE_SCHEMA ") -> Tensor");
+  define_masked<topk_kernel>(library,
+                             indexer_schema("_indexer_topk", ", SymInt topk, bool casts_keys", 1,
+                                            FULMEN_MAX_KEYS_SCHEMA + kept));
 }
 
 }  // namespace fulmen

@@ -5,6 +5,8 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
+#include "torch_ext/documents.h"
+
 namespace fulmen {
 namespace {
 
@@ -14,26 +16,78 @@ Tensor count_to(const SymInt& end, const Tensor& like) {
 
 }  // namespace
 
-MaskArguments MaskArguments::choose(const Checker& check, const Tensor& q, const Tensor& k,
-                                    const OptionalTensor& indices, const OptionalTensor& key_range,
-                                    std::optional<bool> causal) {
-  check.that(!key_range || !causal.has_value(),
+MaskArguments MaskArguments::with_causal(const Checker& check, const Tensor& q, const Tensor& k,
+                                         std::optional<bool> given) const {
+  check.that(!key_range || !given.has_value(),
              "only one of key_range and causal should be given, got both");
-  const bool unstated = !indices && !key_range && !causal.has_value();
-  if (unstated && q.dim() == 4 && k.dim() >= 3) {
+  const bool has_range = key_range || given.has_value();
+  check.that(!indices || block_size == 1 || has_range,
+             "with a block_size, key_range or causal should be given, as a query's own block also "
+             "holds later keys");
+  MaskArguments mask = *this;
+  mask.causal = given.value_or(!has_range && !indices);
+  if (mask.causal && !has_range && !page_table && q.dim() == 4 && k.dim() >= 3) {
     const SymInt queries = q.sym_size(1), keys = k.sym_size(1);
     check.that(queries.sym_le(keys), "key_range or causal should be given for ", queries,
                " queries on ", keys, " keys, as the causal default would leave the first queries ",
                "without a key");
   }
-  return {indices, key_range, causal.value_or(unstated)};
+  return mask;
 }
 
-Mask MaskArguments::checked(const Checker& check, const Tensor& q, const SymInt& keys) const {
-  const SymInt batch = q.sym_size(0), queries = q.sym_size(1);
+std::optional<SymInt> MaskArguments::outer_size(const Tensor& q) const {
+  return page_table ? kAny : std::optional(q.sym_size(0));
+}
+
+SymInt MaskArguments::keys(const Checker& check, const Tensor& k) const {
+  if (!page_table) return k.sym_size(1);
+  check.shape("page_table", *page_table, "[B,P]", {kAny, kAny});
+  const double most = 1.0 * page_table->sym_size(1).maybe_as_int().value_or(0) *
+                      k.sym_size(1).maybe_as_int().value_or(0);
+  check.that(most <= INT32_MAX, "a row of page_table should hold fewer than 2^31 keys, got ",
+             page_table->sym_size(1), " pages of ", k.sym_size(1));
+  return page_table->sym_size(1) * k.sym_size(1);
+}
+
+void MaskArguments::check_pages(const Checker& check, const Tensor& q) {
+  SymInt sequences = q.sym_size(0);
+  if (cu_seqlens_q) {
+    check.that(page_table.has_value(), "cu_seqlens_q should come with a page_table");
+    check.that(sequences.sym_eq(1), "with cu_seqlens_q, q should be one packed row, got ",
+               sequences);
+    check_cu_seqlens(check, "cu_seqlens_q", *cu_seqlens_q);
+    sequences = cu_seqlens_q->sym_size(0) - 1;
+  }
+  if (page_table) {
+    check.that(seqused_k || key_range, "a page_table should come with seqused_k or a key_range");
+    check.shape("page_table", *page_table, "[B,P]", {sequences, kAny});
+    check.integer("page_table", *page_table);
+  }
+  if (seqused_k) {
+    check.shape("seqused_k", *seqused_k, "[B]", {sequences});
+    check.integer("seqused_k", *seqused_k);
+  }
+  if (cu_seqlens_q && !q.is_meta()) {
+    cu_seqlens_q = document_offsets(check, "cu_seqlens_q", *cu_seqlens_q, q.size(1));
+  }
+}
+
+Mask MaskArguments::checked(const Checker& check, const Tensor& q, const Tensor& k) {
+  const SymInt batch = q.sym_size(0), queries = q.sym_size(1), all_keys = keys(check, k);
+  check.that(block_size >= 1 && block_size <= INT32_MAX,
+             "block_size should lie between 1 and 2^31 - 1, got ", block_size);
   if (indices) {
     check.shape("indices", *indices, "[B,Sq,K]", {batch, queries, kAny});
     check.integer("indices", *indices);
+    // A symbolic size is checked when the graph runs.
+    check.that(std::max(all_keys.maybe_as_int(), indices->sym_size(2).maybe_as_int()) <= 1 << 30,
+               "with indices, the keys and the slots should each be at most 2^30, got ", all_keys,
+               " and ", indices->sym_size(2));
+    const double listed = 1.0 * indices->sym_size(2).maybe_as_int().value_or(0) * block_size;
+    check.that(block_size == 1 ||
+                   listed <= all_keys.maybe_as_int().value_or(INT32_MAX) + 1.0 * kSpareSlots,
+               "K·block_size should be at most ", kSpareSlots, " more than the ", all_keys,
+               " keys, got ", indices->sym_size(2), "·", block_size);
   }
   if (key_range) {
     check.integer("key_range", *key_range);
@@ -41,31 +95,52 @@ Mask MaskArguments::checked(const Checker& check, const Tensor& q, const SymInt&
         ? check.shape("key_range", *key_range, "[B,Sq,2]", {batch, queries, 2})
         : check.shape("key_range", *key_range, "[B,Sq,2] or [Sq,2]", {queries, 2});
   }
+  if (block_start) {
+    check.integer("block_start", *block_start);
+    block_start->dim() == 2 ? check.shape("block_start", *block_start, "[B,Sq]", {batch, queries})
+                            : check.shape("block_start", *block_start, "[B,Sq] or [Sq]", {queries});
+  }
+  check_pages(check, q);
   if (q.is_meta()) return {};
-  Mask mask{q.size(0), q.size(1), keys.expect_int(), causal, view_of(key_range)};
+
+  Mask mask{q.size(0), q.size(1), all_keys.expect_int(), causal, view_of(key_range)};
   if (key_range && key_range->dim() == 2) {
     std::swap(mask.key_range.leading[0], mask.key_range.leading[1]);  // a batch stride of 0
   }
-  if (indices) mask.indices = view_of(indices), mask.slots = indices->size(2);
+  if (indices) mask.indices = view_of(indices), mask.slots = indices->size(2) * block_size;
+  mask.block_size = block_size, mask.block_start = view_of(block_start);
+  mask.seqused_k = view_of(seqused_k), mask.cu_seqlens_q = view_of(cu_seqlens_q);
+  if (page_table) {
+    mask.page_table = view_of(page_table), mask.sequences = page_table->size(0);
+    mask.pages = k.size(0), mask.page_size = std::max<int64_t>(k.size(1), 1);
+    if (mask.pages == 0) mask.keys = 0;
+  }
   return mask;
 }
 
 Tensor MaskArguments::ranges(const Tensor& q, const SymInt& keys) const {
   const SymInt queries = q.sym_size(1);
-  const auto unclamped = [&] {
-    if (key_range) return key_range->to(at::kLong);
-    const Tensor row = count_to(queries, q);
-    return at::stack({row * 0, row + (causal ? keys - queries + 1 : keys)}, 1);
-  };
-  return unclamped().clamp(0, keys).expand_symint({q.sym_size(0), queries, 2});
+  const Tensor row = count_to(queries, q).unsqueeze(1);
+  const Tensor length =
+      seqused_k ? seqused_k->to(at::kLong).clamp(0, keys).view({-1, 1, 1}) : row * 0 + keys;
+  const Tensor last = causal ? length + row + (1 - queries) : length + row * 0;
+  Tensor range = key_range ? key_range->to(at::kLong) : last * count_to(2, q);
+  range = range.clamp_min(0).minimum(length);
+  if (block_start) range = range.maximum(block_start->unsqueeze(-1).minimum(length));
+  return range.expand_symint({q.sym_size(0), queries, 2});
 }
 
 Tensor MaskArguments::listed_keys(const Tensor& q, const SymInt& keys) const {
-  return at::where(seen_columns(q, keys), indices->to(at::kLong), -1);
+  const Tensor range = ranges(q, keys);
+  const Tensor blocks = indices->to(at::kLong).clamp(-1, (int64_t{1} << 62) / block_size);
+  Tensor key = (blocks.unsqueeze(3) * block_size + count_to(block_size, q)).flatten(2);
+  if (block_start) key = key + block_start->to(at::kLong).clamp(INT32_MIN, keys).unsqueeze(-1);
+  return at::where(key.ge(range.narrow(2, 0, 1)) & key.lt(range.narrow(2, 1, 1)), key, -1);
 }
 
 Tensor MaskArguments::seen_columns(const Tensor& q, const SymInt& keys) const {
-  const Tensor key = indices ? *indices : count_to(keys, q), range = ranges(q, keys);
+  if (indices) return listed_keys(q, keys).ge(0);
+  const Tensor key = count_to(keys, q), range = ranges(q, keys);
   return key.ge(range.narrow(2, 0, 1)) & key.lt(range.narrow(2, 1, 1));
 }
 

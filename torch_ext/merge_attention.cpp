@@ -43,9 +43,9 @@ std::tuple<Tensor, Tensor> merge_attention(const Tensor& given_a, const Tensor& 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  define_front<merge_attention>(
-      library,
-      "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)");
+  define_front<merge_attention>(library,
+                                "merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor "
+                                "lse_b) -> (Tensor, Tensor)");
 }
 
 }  // namespace fulmen

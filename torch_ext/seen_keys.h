@@ -9,16 +9,15 @@ namespace fulmen {
 // Some keys that include all the seen ones, and the mask that counts them.
 class SeenKeys {
  public:
-  // A range's keys stay where they are in their blocks of `block_size`.
-  SeenKeys(const MaskArguments& whole, const Tensor& q, int64_t keys, int64_t block_size = 1);
+  SeenKeys(const MaskArguments& whole, const Mask& checked, const Tensor& q);
 
   // Those keys of a [B,Sk,...] tensor, in q's dtype.
   Tensor of(const Tensor& cache) const;
 
   MaskArguments mask;
-  Span kept;  // of the cache, unless the keys are gathered
 
  private:
+  Span kept_;        // of the cache, unless the keys are gathered
   Tensor gathered_;  // [B,n]
   at::ScalarType dtype_;
 };
@@ -29,7 +28,14 @@ inline Tensor stand_in(const Tensor& cache, at::ScalarType dtype) {
       .expand_symint(cache.sym_sizes());
 }
 
-// Whether autocast would give `cache` another dtype, which is then q's, and nothing needs gradients.
+// A pool of pages is never cast: under autocast, q takes its dtype.
+inline Tensor query_for(const MaskArguments& mask, const Tensor& q, const Tensor& k) {
+  return mask.page_table && follows_autocast(q) && follows_autocast(k) ? q.to(k.scalar_type())
+                                                                       : autocast_operand(q);
+}
+
+// Whether autocast would give `cache` another dtype, which is then q's, and nothing needs
+// gradients.
 template <class... Others>
 bool may_cast_later(const Tensor& q, const Tensor& cache, const Others&... others) {
   return follows_autocast(q) && follows_autocast(cache) &&

@@ -28,6 +28,7 @@
 #include <thread>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "csrc/cpu/indexer/plan.h"
 #include "csrc/cpu/kernels.h"

@@ -14,6 +14,11 @@ def sparse_attention(
     value_dim: int | None = None,
     key_range: Tensor | None = None,
     causal: bool | None = None,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention of each query on its `indices` [B,Sq,K], which all its heads share.
 
@@ -22,6 +27,10 @@ def sparse_attention(
     `key_range` or the `causal` keys where one is given. `sink` [Ha] is one more logit in each
     head's denominator, and in the lse. `value_dim` takes only so many of v's first channels: for
     absorbed MLA, passing k as v too lets the backward pass sum both gradients in one place.
+
+    With a `block_size`, an index b stands for that many keys from `block_start` + b · block_size.
+    Sequence b has `seqused_k[b]` keys. With a `page_table` [B,P], for inference, k and v are pools
+    [pages, page_size, Hkv, dim], and `cu_seqlens_q` [B+1] may pack the sequences' queries in one row.
     """
     return ops.sparse_attention.default(
         q,
@@ -33,6 +42,11 @@ def sparse_attention(
         value_dim=value_dim,
         key_range=key_range,
         causal=causal,
+        block_size=block_size,
+        block_start=block_start,
+        page_table=page_table,
+        seqused_k=seqused_k,
+        cu_seqlens_q=cu_seqlens_q,
     )
 
 

@@ -4,7 +4,8 @@ Shapes: q [B,Sq,H,D], k [B,Sk,D], w [B,Sq,H]. A query sees the keys start <= s <
 `key_range` ([Sq,2] or [B,Sq,2]), or the `causal` ones (aligned bottom-right), or its `indices`
 ([B,Sq,K]; a value outside [0,Sk) is an empty slot), or those of its indices that are in its range.
 With none of these the mask is causal. With indices, a target or the scores have a column for each
-slot: [B,Sq,K]. `relu=False` leaves the ReLU out of the scores.
+slot: [B,Sq,K]. With a `block_size`, an index b stands for that many keys from `block_start` ([Sq]
+or [B,Sq]) + b · block_size on, and each has a slot. `relu=False` leaves the ReLU out of the scores.
 `max_keys` promises that no `key_range` is longer, which saves packed input many launches on CUDA.
 """
 
@@ -35,6 +36,9 @@ def indexer_kl_loss(
     max_keys: int | None = None,
     pool_size: int = 1,
     pool: str = "sum",
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
     """KL(teacher ‖ softmax of the index scores), in memory linear in the length.
 
@@ -43,6 +47,7 @@ def indexer_kl_loss(
     and w only. `reduction` is "mean" (over the rows that see a key), "sum" or "none" ([B,Sq]).
     With `head_group`, each rank passes some of the teacher's heads, and the same q, k and w.
     With `pool_size`, a key of k stands for so many of attn_k's, and takes their "sum" or "max".
+    `row_weight` [B,Sq] weighs each row's loss, and a mean then divides by the weights.
     """
     return ops.indexer_kl_loss.default(
         q,
@@ -61,6 +66,9 @@ def indexer_kl_loss(
         max_keys=max_keys,
         pool_size=pool_size,
         pool=pool,
+        block_size=block_size,
+        block_start=block_start,
+        row_weight=row_weight,
     )
 
 
@@ -75,6 +83,9 @@ def indexer_kl_loss_from_target(
     causal: bool | None = None,
     reduction: str = "mean",
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
     """The same loss against `target` [B,Sq,Sk], taken as given and ignored where unseen."""
     return ops.indexer_kl_loss_from_target.default(
@@ -87,6 +98,9 @@ def indexer_kl_loss_from_target(
         causal=causal,
         reduction=reduction,
         relu=relu,
+        block_size=block_size,
+        block_start=block_start,
+        row_weight=row_weight,
     )
 
 
@@ -99,10 +113,20 @@ def indexer_scores(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
 ) -> Tensor:
     """Σ_h w · relu(q·k) as [B,Sq,Sk], with -inf where a key is unseen."""
     return ops.indexer_scores.default(
-        q, k, w, indices=indices, key_range=key_range, causal=causal, relu=relu
+        q,
+        k,
+        w,
+        indices=indices,
+        key_range=key_range,
+        causal=causal,
+        relu=relu,
+        block_size=block_size,
+        block_start=block_start,
     )
 
 
@@ -115,10 +139,20 @@ def indexer_lse(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
 ) -> Tensor:
     """The log-sum-exp of each row of scores, [B,Sq]; -inf for a query that sees no key."""
     return ops.indexer_lse.default(
-        q, k, w, indices=indices, key_range=key_range, causal=causal, relu=relu
+        q,
+        k,
+        w,
+        indices=indices,
+        key_range=key_range,
+        causal=causal,
+        relu=relu,
+        block_size=block_size,
+        block_start=block_start,
     )
 
 
@@ -135,11 +169,16 @@ def indexer_topk(
     block_size: int = 1,
     keep_first: int = 0,
     keep_last: int = 0,
+    block_start: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> Tensor:
     """Each query's best keys as int32 [B,Sq,topk]: ascending, then -1. Ties go to the lower key.
 
     With `block_size` it lists blocks of keys, each of which scores its best visible key. A row's
-    `keep_first` first and `keep_last` last candidates are always among them.
+    `keep_first` first and `keep_last` last candidates are always among them. `page_table`,
+    `seqused_k` and `cu_seqlens_q` are sparse_attention's.
     """
     return ops.indexer_topk.default(
         q,
@@ -153,6 +192,10 @@ def indexer_topk(
         block_size=block_size,
         keep_first=keep_first,
         keep_last=keep_last,
+        block_start=block_start,
+        page_table=page_table,
+        seqused_k=seqused_k,
+        cu_seqlens_q=cu_seqlens_q,
     )
 
 

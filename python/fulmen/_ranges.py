@@ -156,8 +156,12 @@ def block_keys(
     *,
     key_range: Tensor | None = None,
     causal: bool | None = None,
+    block_start: Tensor | None = None,
 ) -> Tensor:
-    """The keys of the selected `blocks` [B,Sq,K], as int32 [B,Sq,K·block_size]; -1 where unseen."""
+    """The keys of the selected `blocks` [B,Sq,K], as int32 [B,Sq,K·block_size]; -1 where unseen.
+
+    Block b is the keys from `block_start` ([Sq] or [B,Sq]; default 0) + b · block_size on.
+    """
     problem = None
     if blocks.dim() != 3 or blocks.dtype not in (torch.int32, torch.int64):
         problem = f"blocks should be int32 or int64 [B,Sq,K], got {blocks.dtype} {[*blocks.shape]}"
@@ -173,13 +177,21 @@ def block_keys(
         (*blocks.shape[:2], 2),
     ):
         problem = f"key_range should have shape [Sq,2] or [B,Sq,2], got {[*key_range.shape]}"
+    elif block_start is not None and (
+        block_start.is_floating_point()
+        or block_start.shape not in (blocks.shape[1:2], blocks.shape[:2])
+    ):
+        problem = f"block_start should be integers [Sq] or [B,Sq], got {block_start.dtype} {[*block_start.shape]}"
     if problem:
         raise ValueError(f"fulmen.block_keys: {problem}")
     key_range = replicated_like(
         blocks, stated_ranges("block_keys", blocks, seqlen_k, key_range, causal)
     )
     start, end = key_range.long().clamp(0, seqlen_k)[..., None, :].unbind(-1)
-    first = blocks.long().clamp(-1, seqlen_k) * block_size
+    first = blocks.long().clamp(-1, 2**62 // block_size) * block_size
+    if block_start is not None:
+        origin = replicated_like(blocks, block_start).long().clamp(-(2**31), seqlen_k)
+        first = torch.where(blocks < 0, seqlen_k, first + origin[..., None])
     # Only the last steps have the result's size, and they are in int32.
     low, high = ((bound - first).clamp(0, block_size).int()[..., None] for bound in (start, end))
     offset = replicated_like(blocks, torch.arange(block_size, device=blocks.device).int())
@@ -193,16 +205,31 @@ def count_nonempty_rows(
     indices: Tensor | None = None,
     key_range: Tensor | None = None,
     causal: bool | None = None,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
     """What a "mean" loss divides by, on q's device."""
     if key_range is None:
         causal = indices is None if causal is None else causal
         key_range = key_ranges(q.shape[1], keys, causal=causal, device=q.device)
     start, end = key_range.long().clamp(0, keys).split(1, -1)
+    sees = (start < end).expand(*q.shape[:2], 1)
     if indices is not None:
-        start, end = replicated_like(indices, start), replicated_like(indices, end)
-        return ((indices >= start) & (indices < end)).any(-1).sum()
-    return (start < end).expand(*q.shape[:2], 1).sum()
+        origin = 0 if block_start is None else block_start[..., None]
+        bounds = (
+            ((start - origin) // block_size).clamp_min(0),
+            (end - origin - 1) // block_size,
+            sees,
+        )
+        first, last, sees = (replicated_like(indices, bound) for bound in bounds)
+        sees = sees & (indices >= first) & (indices <= last)
+    return sees.any(-1).sum() if row_weight is None else row_weight.where(sees.any(-1), 0).sum()
+
+
+def divided_by_rows(total: Tensor, rows: Tensor) -> Tensor:
+    """A mean over no rows is 0."""
+    return (total / rows.where(rows != 0, 1)).to(total.dtype)
 
 
 def _check_size(name: str, value: int | None, lowest: int) -> None:

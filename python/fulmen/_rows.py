@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ._groups import Stacked, all_reduced, process_group
 from ._indexer import indexer_kl_loss
-from ._ranges import count_nonempty_rows, stated_ranges
+from ._ranges import count_nonempty_rows, divided_by_rows, stated_ranges
 
 _functional = torch.ops._c10d_functional
 
@@ -75,6 +75,7 @@ def indexer_kl_loss_by_rows(
     key_range: Tensor | None = None,
     reduction: str = "mean",
     causal: bool | None = None,
+    row_weight: Tensor | None = None,
     attn_k_is_replicated: bool = False,
     **options: Any,
 ) -> Tensor:
@@ -98,12 +99,14 @@ def indexer_kl_loss_by_rows(
         attn_k if attn_k_is_replicated else split.all_heads(attn_k),
         attn_lse=attn_lse,
         key_range=split.take(ranges),
+        row_weight=None if row_weight is None else split.take(row_weight.detach()),
         reduction="sum",
         **options,
     )
     if reduction == "sum":
         return split.total(own)
-    return split.total(own) / count_nonempty_rows(q, k.shape[1], key_range=ranges).clamp_min(1)
+    rows = count_nonempty_rows(q, k.shape[1], key_range=ranges, row_weight=row_weight)
+    return divided_by_rows(split.total(own), rows.detach())
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:

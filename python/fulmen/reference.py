@@ -5,11 +5,14 @@ The indexer's products run in the inputs' own dtype.
 """
 
 import math
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ._groups import Group, all_reduced, name_of
+from ._ranges import block_keys
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -37,6 +40,41 @@ def _seen(
     elif causal or (causal is None and indices is None):
         seen = seen & (key <= torch.arange(queries, device=q.device)[:, None] + keys - queries)
     return seen.expand(batch, queries, key.shape[-1])
+
+
+def _tokens(
+    indices: Tensor | None, keys: int, block_size: int, block_start: Tensor | None
+) -> Tensor | None:
+    """Listed blocks as their keys."""
+    if indices is None or (block_size == 1 and block_start is None):
+        return indices
+    return block_keys(indices, block_size, keys, causal=False, block_start=block_start)
+
+
+def _sequences(
+    queries: Tensor,
+    k: Tensor,
+    page_table: Tensor | None,
+    seqused_k: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    key_range: Tensor | None,
+    causal: bool,
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """For q as [B·Sq,1,...]: what gives each query its sequence's keys, and which of them it sees."""
+    (batch, length), device = queries.shape[:2], queries.device
+    row, keys = torch.arange(batch * length, device=device), k.shape[1]
+    ends = torch.arange(batch + 1, device=device) * length if cu_seqlens_q is None else cu_seqlens_q
+    number = (torch.searchsorted(ends, row, right=True) - 1).clamp(0, len(ends) - 2)
+    is_real = ((row >= ends[0]) & (row < ends[-1]))[:, None]
+    pages = number[:, None] if page_table is None else page_table[number].long()
+    seen = (is_real & (pages >= 0) & (pages < len(k))).repeat_interleave(keys, 1)
+    key = torch.arange(seen.shape[1], device=device)
+    used = len(key) if seqused_k is None else seqused_k[number, None].clamp(0, len(key))
+    seen = seen & (key < used + causal * (row + 1 - ends[number + 1])[:, None])
+    if key_range is not None:
+        start, end = key_range.expand(batch, length, 2).flatten(0, 1).split(1, 1)
+        seen = seen & (key >= start) & (key < end)
+    return lambda x: x[pages.clamp(0, len(x) - 1)].flatten(1, 2), seen[:, None]
 
 
 def _logsumexp(x: Tensor, seen: Tensor) -> Tensor:
@@ -81,7 +119,10 @@ def indexer_scores(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
 ) -> Tensor:
+    indices = _tokens(indices, k.shape[1], block_size, block_start)
     seen = _seen(q, k, indices, key_range, causal)
     return _scores(q, k, w, indices, relu).masked_fill(~seen, -math.inf)
 
@@ -95,7 +136,10 @@ def indexer_lse(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
 ) -> Tensor:
+    indices = _tokens(indices, k.shape[1], block_size, block_start)
     return _logsumexp(_scores(q, k, w, indices, relu), _seen(q, k, indices, key_range, causal))
 
 
@@ -112,16 +156,36 @@ def indexer_topk(
     block_size: int = 1,
     keep_first: int = 0,
     keep_last: int = 0,
+    block_start: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> Tensor:
-    keys = -(-k.shape[1] // block_size)
+    if page_table is None and seqused_k is None:
+        scores, seen = _scores(q, k, w, None, relu), _seen(q, k, None, key_range, causal)
+    else:
+        is_causal = key_range is None and causal is not False
+        own, seen = _sequences(q, k, page_table, seqused_k, cu_seqlens_q, key_range, is_causal)
+        scores = _scores(q.flatten(0, 1)[:, None], own(k), w.flatten(0, 1)[:, None], None, relu)
+        scores, seen = (t[:, 0].unflatten(0, q.shape[:2]) for t in (scores, seen))
+    start = (
+        torch.zeros(1, dtype=torch.long, device=q.device) if block_start is None else block_start
+    )
+    block = (
+        (torch.arange(seen.shape[2], device=q.device) - start[..., None]) // block_size
+    ).expand_as(seen)
+    seen, block = seen & (block >= 0), block.clamp_min(0)
+    keys = (
+        int(block.max()) + 1
+        if block_start is not None and block.numel()
+        else -(-seen.shape[2] // block_size)
+    )
 
     def best_of_block(x: Tensor, unseen: float) -> Tensor:
-        padded = torch.nn.functional.pad(x, (0, -x.shape[-1] % block_size), value=unseen)
-        return padded.unflatten(-1, (keys, block_size)).amax(-1)
+        blocks = x.new_full((*x.shape[:2], keys), unseen)
+        return blocks.scatter_reduce(2, block, x.masked_fill(~seen, unseen), "amax")
 
-    seen = _seen(q, k, None, key_range, causal)
-    scores = best_of_block(_scores(q, k, w, None, relu).masked_fill(~seen, -math.inf), -math.inf)
-    seen = best_of_block(seen, False)
+    scores, seen = best_of_block(scores, -math.inf), best_of_block(seen.int(), 0).bool()
     place = seen.cumsum(-1)
     kept = (place <= keep_first) | (place > place[..., -1:] - keep_last)
     order = scores.argsort(dim=-1, descending=True, stable=True)
@@ -180,15 +244,22 @@ def indexer_kl_loss_from_target(
     causal: bool | None = None,
     reduction: str = "mean",
     relu: bool = True,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
+    indices = _tokens(indices, k.shape[1], block_size, block_start)
     seen = _seen(q, k, indices, key_range, causal)
     scores = _scores(q, k, w, indices, relu)
     log_y = torch.where(seen, scores - _logsumexp(scores, seen)[..., None], 0)
     p = torch.where(seen, target.detach().to(scores.dtype), 0)
-    loss = (torch.xlogy(p, p) - p * log_y).sum(-1)
+    weight = torch.where(seen.any(-1), 1 if row_weight is None else row_weight.detach(), 0).to(
+        p.dtype
+    )
+    loss = weight * (torch.xlogy(p, p) - p * log_y).sum(-1)
     if reduction == "none":
         return loss
-    return loss.sum() / (seen.any(-1).sum().clamp_min(1) if reduction == "mean" else 1)
+    return loss.sum() / (weight.sum().where(weight.sum() != 0, 1) if reduction == "mean" else 1)
 
 
 def indexer_kl_loss(
@@ -209,7 +280,11 @@ def indexer_kl_loss(
     max_keys: int | None = None,
     pool_size: int = 1,
     pool: str = "sum",
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
+    indices = _tokens(indices, k.shape[1], block_size, block_start)
     p = teacher(
         attn_q,
         attn_k[:, : k.shape[1] * pool_size],
@@ -232,6 +307,7 @@ def indexer_kl_loss(
         causal=causal,
         reduction=reduction,
         relu=relu,
+        row_weight=row_weight,
     )
 
 
@@ -284,7 +360,21 @@ def sparse_attention(
     value_dim: int | None = None,
     key_range: Tensor | None = None,
     causal: bool | None = None,
+    block_size: int = 1,
+    block_start: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    keys = k.shape[1] * (1 if page_table is None else page_table.shape[1])
+    indices = cast(Tensor, _tokens(indices, keys, block_size, block_start))
+    if page_table is not None or seqused_k is not None:
+        own, seen = _sequences(q, k, page_table, seqused_k, cu_seqlens_q, key_range, bool(causal))
+        listed = indices.flatten(0, 1)[:, None].long()
+        listed = listed.where(seen.gather(2, listed.clamp(0, keys - 1)), -1)
+        alone = q.flatten(0, 1)[:, None], own(k), own(v), listed
+        out, lse = sparse_attention(*alone, scale=scale, sink=sink, value_dim=value_dim)
+        return out[:, 0].unflatten(0, q.shape[:2]), lse[..., 0].unflatten(0, q.shape[:2]).mT
     seen = _seen(q, k, indices, key_range, causal)
     indices = indices.where(seen, -1)
     p, lse = _softmax(scale * _products(q, k, indices), seen, sink)

@@ -20,7 +20,8 @@ Values attention_gradients(const BackwardPass& pass) {
   }
   const Tensor &grad_out = pass.grads[0], sink = call.tensor("sink");
   call.set("grad_out", grad_out.defined() ? grad_out : at::zeros_like(call.tensor("out")));
-  const Tensors gradients = call_by_name("_attention_backward", call.set("grad_lse", pass.grads[1]));
+  const Tensors gradients =
+      call_by_name("_attention_backward", call.set("grad_lse", pass.grads[1]));
   return Values{{"q", gradients[0]}, {"k", gradients[1]}}
       .set("v", call["v_is_k"].toBool() ? Tensor() : gradients[2])
       .set("sink", sink.defined() ? gradients[3].to(sink.scalar_type()) : Tensor());

@@ -46,9 +46,17 @@ Values scale_gradients(const BackwardPass& pass) {
 // dI = y·Σp − p is linear in p, so a row's upstream gradient can scale its target.
 Values differentiable_target_gradients(const Values& saved, Tensor grad) {
   const MaskArguments mask{saved["indices"].toOptional<Tensor>(),
-                           saved["key_range"].toOptional<Tensor>(), saved["causal"].toBool()};
+                           saved["key_range"].toOptional<Tensor>(), saved["causal"].toBool(),
+                           saved["block_size"].toInt(), saved["block_start"].toOptional<Tensor>()};
   const Tensor seen = mask.seen_columns(saved.tensor("q"), saved.tensor("k").sym_size(1));
-  if (saved["reduction"].toStringView() == "mean") grad = grad / seen.any(-1).sum().clamp_min(1);
+  const Tensor given_weight = saved.tensor("row_weight"), counts = seen.any(-1);
+  const Tensor weight =
+      (given_weight.defined() ? at::where(counts, given_weight, 0) : counts).to(grad.scalar_type());
+  if (saved["reduction"].toStringView() == "mean") {
+    const Tensor total = weight.sum();
+    grad = grad / at::where(total.eq(0), 1, total);
+  }
+  grad = grad * weight;
   const Tensor target = at::where(seen, saved.tensor("target"), 0).to(grad.scalar_type());
   const Values given{{"target", target * grad.unsqueeze(-1)},
                      {"lse", call_by_name("_indexer_lse", saved)[0]},
@@ -80,13 +88,15 @@ Values kl_gradients_backward(const BackwardPass& pass) {
 
 TORCH_LIBRARY_IMPL(fulmen, Autograd, library) {
   for (const std::string name : {"indexer_scores", "indexer_lse"}) {
-    add_rule(library, "_" + name, {name, [=](const auto& pass) { return recompute("_" + name, pass); }});
+    add_rule(library, "_" + name,
+             {name, [=](const auto& pass) { return recompute("_" + name, pass); }});
     refuse_derivative(library, "_" + name + "_backward", name);
   }
 
   const std::string advice = "; indexer_kl_loss_from_target has one";
   const auto add_loss = [&](const std::string& op, const std::string& name) {
-    add_rule(library, op, {name, [=](const auto& pass) { return loss_backward_rule(op, pass); }, save_loss, 1});
+    add_rule(library, op,
+             {name, [=](const auto& pass) { return loss_backward_rule(op, pass); }, save_loss, 1});
     refuse_derivative(library, op + "_backward", "indexer_kl_loss", advice);
   };
   add_loss("_indexer_kl_loss", "indexer_kl_loss");

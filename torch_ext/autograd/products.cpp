@@ -67,9 +67,10 @@ Tensor as_rows(const Tensor& x) {
 
 // Local, as every rank has the same loss. Only a second derivative communicates.
 Values all_reduce_backward(const BackwardPass& pass) {
-  const Tensor grad = c10::GradMode::is_enabled()
-                          ? call_by_name("_replicated", pass.saved | Values{{"x", pass.grads[0]}})[0]
-                          : pass.grads[0];
+  const Tensor grad =
+      c10::GradMode::is_enabled()
+          ? call_by_name("_replicated", pass.saved | Values{{"x", pass.grads[0]}})[0]
+          : pass.grads[0];
   const Tensor rows = as_rows(grad);
   const auto product = [&](const Tensor& a, const Tensor& b) {
     return call_product(a, b, std::nullopt, 0, 1, {}, grad.scalar_type());

@@ -110,7 +110,8 @@ class RuleNode : public torch::autograd::Node {
         {IValuePacker<Tensors>::packed_type(), IValuePacker<std::vector<Sizes>>::packed_type()},
         /*is_custom_function=*/true, /*is_traceable=*/true);
     using Metadata = std::vector<std::optional<torch::autograd::InputMetadata>>;
-    const IValue metadata = IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges()));
+    const IValue metadata =
+        IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges()));
     Tensors gradients = compiler->call_function(saved.get_py_compiler(), "apply_functional",
                                                 function, grads, packed.vec(), metadata);
     saved.after(tensors_);
@@ -186,9 +187,9 @@ class AutogradKernel : public c10::OperatorKernel {
       results.push_back(result.toTensor());
     }
     using NodePointer = decltype(torch::autograd::Edge::function);
-    const auto node = make_node<RuleNode>(static_cast<const NodePointer*>(nullptr), rule_,
-                                          op.schema().name(),
-                                          Names(wanted.names.begin(), wanted.names.end()));
+    const auto node =
+        make_node<RuleNode>(static_cast<const NodePointer*>(nullptr), rule_, op.schema().name(),
+                            Names(wanted.names.begin(), wanted.names.end()));
     node->set_next_edges(torch::autograd::collect_next_edges(inputs));
     Values saved = rule_.save(std::move(arguments), results, wanted);
     results.resize(std::min(results.size(), rule_.differentiable_results));

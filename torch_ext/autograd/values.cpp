@@ -19,7 +19,8 @@ Values& Values::set(std::string_view name, IValue value) {
   if (value.isTensor() && !value.toTensor().defined()) value = IValue();
   const auto is_named = [&](const Entry& entry) { return entry.first == name; };
   const auto found = std::find_if(entries.begin(), entries.end(), is_named);
-  (found == entries.end() ? entries.emplace_back(name, IValue()) : *found).second = std::move(value);
+  (found == entries.end() ? entries.emplace_back(name, IValue()) : *found).second =
+      std::move(value);
   return *this;
 }
 

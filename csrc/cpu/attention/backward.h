@@ -2,7 +2,7 @@
 // delta = out · grad_out - grad_lse, the logits' gradient is P · (grad_out · v - delta).
 #pragma once
 
-#include "csrc/cpu/attention/key_chunks.h"
+#include "csrc/cpu/attention/key_chunk.h"
 #include "csrc/cpu/attention/turns.h"
 #include "csrc/cpu/simd/math.h"
 #include "csrc/cpu/sparse/key_sums.h"
@@ -12,7 +12,7 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <class Word>
 class AttentionBackward {
   using T = Accumulator<Word>;
-  using Chunks = KeyChunks<Word>;
+  using Chunk = KeyChunk<Word>;
   static constexpr int64_t kWidth = kStrip<Word>, kRunWords = kRunRows / kPerWord<Word>;
   // A whole run is then one strip, which serves as a left operand as it is.
   static constexpr bool kOneLayout = kWidth == kRunRows && kPerWord<Word> == 1;
@@ -22,27 +22,27 @@ class AttentionBackward {
       : p_(p),
         streams_(p.batch * p.kv_heads),
         rows_per_stream_(p.queries * p.group()),
-        runs_(ceil_div(rows_per_stream_, kRunRows)),
-        turns_(streams_ * runs_, [&](int64_t task) { return keys_of(task); }),
-        k_(p, p.k, p.dim, Chunks::kByKey | Chunks::kByChannel),
-        v_(p, p.v, p.value_dim, Chunks::kByKey),
-        q_(p.q, p.dim),
-        grad_out_(p.grad_out, p.value_dim),
-        dq_(p.dim),
+        group_runs_(runs_in_a_group(p)),
+        tasks_(ceil_div(rows_per_stream_, group_runs_ * kRunRows)),
+        turns_(streams_ * tasks_, [&](int64_t task) { return keys_of(task); }),
+        k_(p, p.k, p.dim, Chunk::kByKey | Chunk::kByChannel),
+        v_(p, p.v, p.value_dim, Chunk::kByKey),
+        q_(p.q, p.dim, group_runs_),
+        grad_out_(p.grad_out, p.value_dim, group_runs_),
+        dq_(p.dim, group_runs_),
         dk_(streams_, p.keys, p.dim),
         dv_(streams_, p.keys, p.value_dim),
         products_(2 * kChunkKeys, kWidth),
         rows_(2, p.value_dim),
         by_key_(2 * kChunkKeys, kRunWords),
-        q_down_(kRunWords, round_up(p.dim, kWidth)),
-        grad_out_down_(kRunWords, round_up(p.value_dim, kWidth)),
-        listed_(1, p.indices ? p.keys : 0) {}
+        q_down_(group_runs_ * kRunWords, round_up(p.dim, kWidth)),
+        grad_out_down_(group_runs_ * kRunWords, round_up(p.value_dim, kWidth)) {}
 
   void run() const {
     // With streams enough, a thread keeps a whole one in its cache.
     const int64_t threads = thread_count();
-    const int64_t step = streams_ >= 4 * threads || streams_ % threads == 0 ? runs_ : 1;
-    run_tasks_in_order(step == 0 ? 0 : streams_ * runs_ / step, [&](int64_t i, int thread) {
+    const int64_t step = streams_ >= 4 * threads || streams_ % threads == 0 ? tasks_ : 1;
+    run_tasks_in_order(step == 0 ? 0 : streams_ * tasks_ / step, [&](int64_t i, int thread) {
       for (int64_t task = i * step; task < (i + 1) * step; ++task) run_task(task, thread);
     });
     dk_.write(p_.dk, p_.kv_heads);
@@ -55,12 +55,12 @@ class AttentionBackward {
   };
 
   Span rows_of(int64_t task) const {
-    const int64_t first = task % runs_ * kRunRows;
-    return {first, std::min(rows_per_stream_, first + kRunRows)};
+    const int64_t first = task % tasks_ * group_runs_ * kRunRows;
+    return {first, std::min(rows_per_stream_, first + group_runs_ * kRunRows)};
   }
 
   Span keys_of(int64_t task) const {
-    const int64_t stream = task / runs_;
+    const int64_t stream = task / tasks_;
     const Span rows = rows_of(task);
     Span keys;
     for (int64_t t = rows.begin / p_.group(); t * p_.group() < rows.end; ++t) {
@@ -71,15 +71,37 @@ class AttentionBackward {
 
   void run_task(int64_t task, int thread) const {
     check_interrupt();
-    int64_t rows_left = rows_of(task).size();
-    for_each_row_run<T>(p_, task / runs_, rows_of(task), listed_.of(thread),
-                        [&](const RowRun<T>& run) {
-                          rows_left -= run.count;
-                          const Softmax soft = start_rows(run, thread);
-                          if (!run.keys.empty()) add_keys(run, soft, task, rows_left == 0, thread);
-                          dq_.write(run, p_.dq, thread, [&](int64_t) { return 1; });
-                        });
+    for_each_run_group<T>(
+        p_, task / tasks_, rows_of(task), group_runs_,
+        [&](const RunGroup<T>& group, bool is_last) { run_group(group, task, is_last, thread); });
     turns_.pass(task, INT64_MAX);
+  }
+
+  // Unless the group is the task's last, another may come back to lower keys.
+  void run_group(const RunGroup<T>& group, int64_t task, bool is_last, int thread) const {
+    Softmax soft[kGroupRuns];
+    for (int64_t n = 0; n < group.count; ++n) {
+      const RowRun<T>& run = group.runs[n];
+      soft[n] = start_rows(run, thread);
+      if (run.keys.empty()) continue;
+      q_.pack(run, n, thread), grad_out_.pack(run, n, thread);
+      pack_down(run, p_.q, p_.dim, down(q_down_, p_.dim, n, thread));
+      pack_down(run, p_.grad_out, p_.value_dim, down(grad_out_down_, p_.value_dim, n, thread));
+      dq_.clear(n, thread);
+    }
+    group.for_each_chunk([&](Span chunk) {
+      const int64_t stream = task / tasks_;
+      k_.copy(stream, chunk, thread), v_.copy(stream, chunk, thread);
+      for (int64_t n = 0; n < group.count; ++n) {
+        k_.prefetch_next(stream, chunk, n, group.count),
+            v_.prefetch_next(stream, chunk, n, group.count);
+        add_keys(group.runs[n], n, chunk, soft[n], task, thread);
+      }
+      if (is_last) turns_.pass(task, chunk.end);
+    });
+    for (int64_t n = 0; n < group.count; ++n) {
+      dq_.write(group.runs[n], n, p_.dq, thread, [&](int64_t) { return 1; });
+    }
   }
 
   // Also writes the sink's gradient.
@@ -101,14 +123,16 @@ class AttentionBackward {
     return soft;
   }
 
+  static Strips<Word> down(const Scratch<Word>& memory, int64_t dim, int64_t number, int thread) {
+    return {memory.of(thread) + number * kRunWords * round_up(dim, kWidth), kRunWords * kWidth};
+  }
+
   // The run's rows of x along the depth.
-  static Strips<Word> pack_down(const RowRun<T>& run, const View& x, int64_t dim, Word* memory) {
-    const Strips<Word> to{memory, kRunWords * kWidth};
+  static void pack_down(const RowRun<T>& run, const View& x, int64_t dim, Strips<Word> to) {
     for (int64_t word = 0; word < words_for<Word>(run.count); ++word) {
       pack_across([&](int64_t i) { return run.row_of(x, i); }, word * kPerWord<Word>, run.count,
                   dim, Strips<Word>{to.at(word, 0), to.stride});
     }
-    return to;
   }
 
   // [key][row]: q·k, then P; and grad_out·v, then the gradient of q·k.
@@ -120,44 +144,39 @@ class AttentionBackward {
         : weights{memory, width}, gradients{memory + kChunkKeys * width, width} {}
   };
 
-  // Unless this run is the task's last, another may come back to lower keys.
-  void add_keys(const RowRun<T>& run, const Softmax& soft, int64_t task, bool is_last,
+  void add_keys(const RowRun<T>& run, int64_t number, Span chunk, const Softmax& soft, int64_t task,
                 int thread) const {
-    const Strips<Word> q = q_.pack(run, thread), grad_out = grad_out_.pack(run, thread);
-    const Strips<Word> q_down = pack_down(run, p_.q, p_.dim, q_down_.of(thread));
-    const Strips<Word> grad_out_down =
-        pack_down(run, p_.grad_out, p_.value_dim, grad_out_down_.of(thread));
+    const Span keys = run.part_of(chunk);
+    if (keys.empty()) return;
+    const int64_t stream = task / tasks_, first_key = keys.begin - chunk.begin;
+    const Strips<Word> q = q_.of(number, thread), grad_out = grad_out_.of(number, thread);
     const Pair<T> strip(products_.of(thread), kWidth);
     const Pair<Word> whole(
         kOneLayout ? reinterpret_cast<Word*>(products_.of(thread)) : by_key_.of(thread), kRunWords);
-    dq_.clear(thread);
-    run.for_each_chunk([&](Span keys) {
-      for (int64_t first = 0; first < run.count; first += kWidth) {
-        const int64_t rows = std::min(kWidth, run.count - first);
-        multiply(keys.size(), rows, words_for<Word>(p_.dim), k_.by_key(run.stream, keys.begin),
-                 {q.at(0, first), q.stride}, strip.weights, false);
-        multiply(keys.size(), rows, words_for<Word>(p_.value_dim),
-                 v_.by_key(run.stream, keys.begin), {grad_out.at(0, first), grad_out.stride},
-                 strip.gradients, false);
-        for (int64_t row = first; row < first + rows; row += kLanes<T>) {
-          run.all_see(keys) && row + kLanes<T> <= run.count
-              ? weigh<false>(run, row, keys, soft, strip, whole)
-              : weigh<true>(run, row, keys, soft, strip, whole);
-        }
-        multiply(p_.dim, rows, words_for<Word>(keys.size()), k_.by_channel(run.stream, keys.begin),
-                 {reinterpret_cast<Word*>(strip.gradients.data), 0}, dq_.of(thread).at(0, first),
-                 true);
+    for (int64_t first = 0; first < run.count; first += kWidth) {
+      const int64_t rows = std::min(kWidth, run.count - first);
+      multiply(keys.size(), rows, words_for<Word>(p_.dim), k_.by_key(first_key, thread),
+               {q.at(0, first), q.stride}, strip.weights, false);
+      multiply(keys.size(), rows, words_for<Word>(p_.value_dim), v_.by_key(first_key, thread),
+               {grad_out.at(0, first), grad_out.stride}, strip.gradients, false);
+      for (int64_t row = first; row < first + rows; row += kLanes<T>) {
+        run.all_see(keys) && row + kLanes<T> <= run.count
+            ? weigh<false>(run, row, keys, soft, strip, whole)
+            : weigh<true>(run, row, keys, soft, strip, whole);
       }
-      // A chunk may begin one key early, and a NaN in q must not reach another document's key.
-      const int64_t skip = std::max<int64_t>(run.keys.begin - keys.begin, 0);
-      const int64_t depth = words_for<Word>(run.count);
-      turns_.wait(run.stream * runs_, task, {keys.begin + skip, keys.end}, thread);
-      multiply(keys.size() - skip, p_.dim, depth, whole.gradients.at(skip, 0), q_down,
-               dk_.of(run.stream).at(keys.begin + skip, 0), true);
-      multiply(keys.size() - skip, p_.value_dim, depth, whole.weights.at(skip, 0), grad_out_down,
-               dv_.of(run.stream).at(keys.begin + skip, 0), true);
-      if (is_last) turns_.pass(task, keys.end);
-    });
+      multiply(p_.dim, rows, words_for<Word>(keys.size()), k_.by_channel(first_key, thread),
+               {reinterpret_cast<Word*>(strip.gradients.data), 0},
+               dq_.of(number, thread).at(0, first), true);
+    }
+    // The keys may begin one early, and a NaN in q must not reach another document's key.
+    const int64_t skip = std::max<int64_t>(run.keys.begin - keys.begin, 0);
+    const int64_t depth = words_for<Word>(run.count);
+    turns_.wait(stream * tasks_, task, {keys.begin + skip, keys.end}, thread);
+    multiply(keys.size() - skip, p_.dim, depth, whole.gradients.at(skip, 0),
+             down(q_down_, p_.dim, number, thread), dk_.of(stream).at(keys.begin + skip, 0), true);
+    multiply(keys.size() - skip, p_.value_dim, depth, whole.weights.at(skip, 0),
+             down(grad_out_down_, p_.value_dim, number, thread),
+             dv_.of(stream).at(keys.begin + skip, 0), true);
   }
 
   // For one vector of rows. The strip's gradients become words in place.
@@ -193,15 +212,14 @@ class AttentionBackward {
   }
 
   const AttentionParams& p_;
-  int64_t streams_, rows_per_stream_, runs_;
+  int64_t streams_, rows_per_stream_, group_runs_, tasks_;  // `tasks_` in a stream
   Turns turns_;
-  Chunks k_, v_;
+  Chunk k_, v_;
   PackedRows<Word> q_, grad_out_;
   RowSums<T> dq_;
   KeySums<T> dk_, dv_;
   Scratch<T> products_, rows_;
   Scratch<Word> by_key_, q_down_, grad_out_down_;
-  Scratch<uint64_t> listed_;
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

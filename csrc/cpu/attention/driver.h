@@ -3,24 +3,25 @@
 
 #include "csrc/cpu/attention/backward.h"
 #include "csrc/cpu/attention/forward.h"
-#include "csrc/cpu/attention/listed_keys.h"
 #include "csrc/cpu/sparse/attention.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
-template <class Word>
-void attention_in(AttentionParams p) {
-  const ListedRanges ranges(p);
-  if (ranges.view) p.key_range = ranges.view;
-  // In a decoding step, packing all the keys would cost more than using them.
-  const bool few_rows = !p.grad_out && p.queries * p.group() <= 8;
-  if ((p.indices && !ranges.view) || few_rows) return SparseAttention<Word>(p).run();
-  p.grad_out ? AttentionBackward<Word>(p).run() : AttentionForward<Word>(p).run();
+template <class T>
+void attention_in(const AttentionParams& p) {
+  // In a decoding step, transposing the values would cost more than using them.
+  if (p.indices || (!p.grad_out && p.queries * p.group() <= 8)) {
+    return with_listed_word<T>(p.q.dtype, p.group(),
+                               [&](auto word) { SparseAttention<decltype(word)>(p).run(); });
+  }
+  with_word<T>(p.q.dtype, [&](auto word) {
+    using Word = decltype(word);
+    p.grad_out ? AttentionBackward<Word>(p).run() : AttentionForward<Word>(p).run();
+  });
 }
 
 inline void attention(const AttentionParams& p) {
-  if (p.q.dtype == Dtype::kFloat64) return attention_in<double>(p);
-  with_word<float>(p.q.dtype, [&](auto word) { attention_in<decltype(word)>(p); });
+  p.q.dtype == Dtype::kFloat64 ? attention_in<double>(p) : attention_in<float>(p);
 }
 
 }  // namespace fulmen::cpu::FULMEN_ISA

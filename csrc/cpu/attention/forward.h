@@ -1,7 +1,7 @@
 // Attention over ranges of keys: a run of rows goes through its keys once, with an online softmax.
 #pragma once
 
-#include "csrc/cpu/attention/key_chunks.h"
+#include "csrc/cpu/attention/key_chunk.h"
 #include "csrc/cpu/simd/math.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
@@ -9,25 +9,27 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <class Word>
 class AttentionForward {
   using T = Accumulator<Word>;
-  using Chunks = KeyChunks<Word>;
+  using Chunk = KeyChunk<Word>;
   static constexpr int64_t kWidth = kStrip<Word>;
 
  public:
   explicit AttentionForward(const AttentionParams& p)
       : p_(p),
-        k_(p, p.k, p.dim, Chunks::kByKey),
-        v_(p, p.v, p.value_dim, Chunks::kByChannel),
-        q_(p.q, p.dim),
-        out_(p.value_dim),
-        logits_(kChunkKeys, kWidth),
-        listed_(1, p.indices ? p.keys : 0) {}
+        group_runs_(runs_in_a_group(p)),
+        k_(p, p.k, p.dim, Chunk::kByKey),
+        v_(p, p.v, p.value_dim, Chunk::kByChannel),
+        q_(p.q, p.dim, group_runs_),
+        out_(p.value_dim, group_runs_),
+        logits_(kChunkKeys, kWidth) {}
 
   void run() const {
-    const int64_t rows = p_.queries * p_.group(), runs = ceil_div(rows, kRunRows);
-    run_tasks(p_.batch * p_.kv_heads * runs, [&](int64_t task, int thread) {
-      const int64_t first = (runs - 1 - task % runs) * kRunRows;  // the longest causal rows first
-      for_each_row_run<T>(p_, task / runs, {first, std::min(rows, first + kRunRows)},
-                          listed_.of(thread), [&](const RowRun<T>& run) { attend(run, thread); });
+    const int64_t rows = p_.queries * p_.group(), step = group_runs_ * kRunRows;
+    const int64_t tasks = ceil_div(rows, step);
+    run_tasks(p_.batch * p_.kv_heads * tasks, [&](int64_t task, int thread) {
+      const int64_t stream = task / tasks;
+      const int64_t first = (tasks - 1 - task % tasks) * step;  // the longest causal rows first
+      for_each_run_group<T>(p_, stream, {first, std::min(rows, first + step)}, group_runs_,
+                            [&](const RunGroup<T>& group, bool) { attend(stream, group, thread); });
     });
   }
 
@@ -36,44 +38,58 @@ class AttentionForward {
     T row_max[kRunRows], row_sum[kRunRows];
   };
 
-  void attend(const RowRun<T>& run, int thread) const {
-    Softmax soft;
+  void attend(int64_t stream, const RunGroup<T>& group, int thread) const {
+    Softmax soft[kGroupRuns];
+    for (int64_t n = 0; n < group.count; ++n) start_rows(group.runs[n], n, soft[n], thread);
+    group.for_each_chunk([&](Span chunk) {
+      k_.copy(stream, chunk, thread), v_.copy(stream, chunk, thread);
+      for (int64_t n = 0; n < group.count; ++n) {
+        k_.prefetch_next(stream, chunk, n, group.count),
+            v_.prefetch_next(stream, chunk, n, group.count);
+        add_keys(group.runs[n], n, chunk, soft[n], thread);
+      }
+    });
+    for (int64_t n = 0; n < group.count; ++n) {
+      out_.write(group.runs[n], n, p_.out, thread, [&](int64_t i) {
+        const T sum = soft[n].row_sum[i], lse = soft[n].row_max[i] + std::log(sum);
+        write_row(&lse, 1, group.runs[n].value_of(p_.lse, i));
+        return sum == 0 ? 0 : 1 / sum;
+      });
+    }
+  }
+
+  void start_rows(const RowRun<T>& run, int64_t number, Softmax& soft, int thread) const {
     for (int64_t i = 0; i < kRunRows; ++i) {
       const bool has_sink = p_.sink && i < run.count;
       soft.row_max[i] = has_sink ? read_value<T>(p_.sink.row(), run.head[i]) : -kInfinity<T>;
       soft.row_sum[i] = std::isfinite(soft.row_max[i]) ? 1 : std::exp(soft.row_max[i]);
     }
-    if (!run.keys.empty()) add_keys(run, soft, thread);
-    out_.write(run, p_.out, thread, [&](int64_t i) {
-      const T lse = soft.row_max[i] + std::log(soft.row_sum[i]);
-      write_row(&lse, 1, run.value_of(p_.lse, i));
-      return soft.row_sum[i] == 0 ? 0 : 1 / soft.row_sum[i];
-    });
+    if (run.keys.empty()) return;
+    q_.pack(run, number, thread);
+    out_.clear(number, thread);
   }
 
-  void add_keys(const RowRun<T>& run, Softmax& soft, int thread) const {
-    const Strips<Word> q = q_.pack(run, thread);
-    const Matrix<T> logits{logits_.of(thread), kWidth}, out = out_.of(thread);
-    out_.clear(thread);
-    run.for_each_chunk([&](Span keys) {
-      for (int64_t first = 0; first < run.count; first += kWidth) {
-        const int64_t rows = std::min(kWidth, run.count - first);
-        multiply(keys.size(), rows, words_for<Word>(p_.dim), k_.by_key(run.stream, keys.begin),
-                 {q.at(0, first), q.stride}, logits, false);
-        // A value that is not finite shows in the rows that see it, through its logit.
-        for (int64_t key = keys.begin; key < keys.end; ++key) {
-          if (!v_.is_finite(run.stream, key)) fill<T>(logits[key - keys.begin], kWidth, NAN);
-        }
-        for (int64_t i = 0; i < rows; i += kLanes<T>) {
-          const auto weigh =
-              run.all_see(keys) ? &AttentionForward::weigh<false> : &AttentionForward::weigh<true>;
-          (this->*weigh)(run, first + i, keys, logits.at(0, i), soft, out);
-        }
-        multiply(p_.value_dim, rows, words_for<Word>(keys.size()),
-                 v_.by_channel(run.stream, keys.begin), {reinterpret_cast<Word*>(logits.data), 0},
-                 out.at(0, first), true);
+  void add_keys(const RowRun<T>& run, int64_t number, Span chunk, Softmax& soft, int thread) const {
+    const Span keys = run.part_of(chunk);
+    const int64_t first_key = keys.begin - chunk.begin;
+    const Strips<Word> q = q_.of(number, thread);
+    const Matrix<T> logits{logits_.of(thread), kWidth}, out = out_.of(number, thread);
+    for (int64_t first = 0; first < run.count && !keys.empty(); first += kWidth) {
+      const int64_t rows = std::min(kWidth, run.count - first);
+      multiply(keys.size(), rows, words_for<Word>(p_.dim), k_.by_key(first_key, thread),
+               {q.at(0, first), q.stride}, logits, false);
+      // A value that is not finite shows in the rows that see it, through its logit.
+      for (int64_t key = 0; key < keys.size(); ++key) {
+        if (!v_.is_finite(first_key + key, thread)) fill<T>(logits[key], kWidth, NAN);
       }
-    });
+      for (int64_t i = 0; i < rows; i += kLanes<T>) {
+        const auto weigh =
+            run.all_see(keys) ? &AttentionForward::weigh<false> : &AttentionForward::weigh<true>;
+        (this->*weigh)(run, first + i, keys, logits.at(0, i), soft, out);
+      }
+      multiply(p_.value_dim, rows, words_for<Word>(keys.size()), v_.by_channel(first_key, thread),
+               {reinterpret_cast<Word*>(logits.data), 0}, out.at(0, first), true);
+    }
   }
 
   // For one vector of rows: turns the products into weights, in place and as words, and brings the
@@ -116,11 +132,11 @@ class AttentionForward {
   }
 
   const AttentionParams& p_;
-  Chunks k_, v_;
+  int64_t group_runs_;
+  Chunk k_, v_;
   PackedRows<Word> q_;
   RowSums<T> out_;
   Scratch<T> logits_;
-  Scratch<uint64_t> listed_;
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

@@ -9,57 +9,39 @@
 
 namespace fulmen::cpu::FULMEN_ISA {
 
-constexpr int64_t kRunRows = 64, kChunkKeys = 96;
+constexpr int64_t kRunRows = 64, kGroupRuns = 8, kChunkKeys = 96;
 
 // At most kRunRows neighbouring rows whose ranges overlap. None is empty, and none comes from
 // another document, so junk in padding reaches no product.
 template <class T>
 struct RowRun {
-  int64_t stream = 0, batch = 0, count = 0;
+  int64_t batch, count;
   Span keys, shared;  // what some row sees, and what all of them see
   int64_t query[kRunRows], head[kRunRows];
   Span visible[kRunRows];
-  const uint64_t* listed = nullptr;  // by key, if there are indices: bit i is whether row i has it
 
   Row row_of(const View& x, int64_t i) const { return x.row(batch, query[i], head[i]); }
   // In a [B,Ha,Sq] tensor.
   Row value_of(const View& x, int64_t i) const { return x.row(batch, head[i]).from(query[i]); }
 
-  // Calls body(keys) for each chunk's part of the run's keys, which begins at an even key.
-  template <class Body>
-  void for_each_chunk(Body body) const {
-    for (int64_t first = keys.begin / 2 * 2, turn = 1; first < keys.end; ++turn) {
-      if (turn % 64 == 0) check_interrupt();
-      const int64_t end = std::min(keys.end, (first / kChunkKeys + 1) * kChunkKeys);
-      body(Span{first, end});
-      first = end;
-    }
+  // The run's part of a chunk. Like the chunk, it begins at an even key.
+  Span part_of(Span chunk) const {
+    return keys.overlap(chunk).empty() ? Span{} : chunk.overlap({keys.begin / 2 * 2, keys.end});
   }
 
-  bool all_see(Span chunk) const {
-    return !listed && chunk.begin >= shared.begin && chunk.end <= shared.end;
-  }
+  bool all_see(Span chunk) const { return chunk.begin >= shared.begin && chunk.end <= shared.end; }
 
   // Which of a chunk's keys the rows in one vector see.
   struct Lanes {
     Vec<Integer<T>> begin, end;
-    const uint64_t* listed;
-    int first_row;
 
     FULMEN_INLINE Vec<T> where_seen(Integer<T> key, Vec<T> value, T otherwise) const {
-      if (listed) {
-        return keep_where(listed[key] >> first_row, splat<T>(1)) != 0 ? value : splat(otherwise);
-      }
       return (begin <= key) & (key < end) ? value : splat(otherwise);
     }
   };
 
   Lanes lanes(int64_t first_row, Span chunk) const {
     Lanes lanes{};
-    if (listed) {
-      lanes.listed = listed + chunk.begin, lanes.first_row = static_cast<int>(first_row);
-      return lanes;
-    }
     for (int i = 0; i < kLanes<T> && first_row + i < count; ++i) {
       const Span seen = chunk.overlap(visible[first_row + i]);
       lanes.begin[i] = seen.begin - chunk.begin;
@@ -69,59 +51,73 @@ struct RowRun {
   }
 };
 
+// Neighbouring runs, which share the copy of each chunk of keys.
 template <class T>
-void mark_listed_keys(const AttentionParams& p, RowRun<T>& run, uint64_t* bits) {
-  const int64_t first = run.keys.begin / 2 * 2;
-  std::fill(bits + first, bits + run.keys.end, 0);
-  for (int64_t i = 0; i < run.count;) {
-    const int64_t query = run.query[i];
-    uint64_t heads = 0;
-    for (; i < run.count && run.query[i] == query; ++i) heads |= uint64_t{1} << i;
-    const KeyList listed = p.list(run.batch, query);
-    for (int64_t slot = 0; slot < p.slots; ++slot) {
-      const int64_t key = listed.key(slot);
-      if (key >= first && key < run.keys.end) bits[key] |= heads;
+struct RunGroup {
+  RowRun<T> runs[kGroupRuns];
+  int64_t count = 0;
+
+  // Calls body(keys) for each chunk that a run sees, upwards.
+  template <class Body>
+  void for_each_chunk(Body body) const {
+    for (int64_t done = 0, turn = 1;; ++turn) {
+      if (turn % 16 == 0) check_interrupt();
+      Span left;
+      for (int64_t i = 0; i < count; ++i) left = left.hull(runs[i].keys.overlap({done, INT64_MAX}));
+      if (left.empty()) return;
+      done = std::min(left.end, (left.begin / kChunkKeys + 1) * kChunkKeys);
+      body(Span{left.begin / 2 * 2, done});
     }
   }
-  run.listed = bits;
+};
+
+// The runs in a full group: as many as leave each thread a few tasks.
+inline int64_t runs_in_a_group(const AttentionParams& p) {
+  const int64_t runs = ceil_div(p.queries * p.group(), kRunRows);
+  const int64_t most = std::min(runs, runs * p.batch * p.kv_heads / (4 * thread_count()));
+  return clamp(most, 1, kGroupRuns);
 }
 
-// Cuts `rows` into runs. An empty row is a run of its own, with no keys. With indices, `bits` is
-// room for a word for each key.
+// Cuts `rows` into runs, and calls body(group, whether it is the last) for each `size` of them. An
+// empty row is a run of its own, with no keys.
 template <class T, class Body>
-void for_each_row_run(const AttentionParams& p, int64_t stream, Span rows, uint64_t* bits,
-                      Body work) {
-  const auto body = [&](RowRun<T>& run) {
-    if (p.indices) mark_listed_keys(p, run, bits);
-    work(run);
-  };
-  RowRun<T> run;
-  run.stream = stream, run.batch = stream / p.kv_heads;
-  const int64_t group = p.group();
+void for_each_run_group(const AttentionParams& p, int64_t stream, Span rows, int64_t size,
+                        Body body) {
+  RunGroup<T> group;
+  const int64_t batch = stream / p.kv_heads, heads = p.group();
+  RowRun<T>* run = nullptr;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Span keys = p.visible(run.batch, row / group);
-    if (run.count > 0 && run.keys.overlap(keys).empty()) body(run), run.count = 0;
-    run.keys = run.count > 0 ? run.keys.hull(keys) : keys;
-    run.shared = run.count > 0 ? run.shared.overlap(keys) : keys;
-    run.query[run.count] = row / group;
-    run.head[run.count] = stream % p.kv_heads * group + row % group;
-    run.visible[run.count++] = keys;
+    const Span keys = p.visible(batch, row / heads);
+    if (!run || row % kRunRows == 0 || run->keys.overlap(keys).empty()) {
+      if (group.count == size) body(group, false), group.count = 0;
+      run = &group.runs[group.count++];
+      run->batch = batch, run->count = 0, run->keys = run->shared = keys;
+    }
+    run->keys = run->keys.hull(keys), run->shared = run->shared.overlap(keys);
+    run->query[run->count] = row / heads;
+    run->head[run->count] = stream % p.kv_heads * heads + row % heads;
+    run->visible[run->count++] = keys;
   }
-  body(run);
+  body(group, true);
 }
 
-// A run's rows of q or of grad_out, as the right operand of a product with keys.
+// Each run's rows of q or of grad_out, as the right operand of a product with keys.
 template <class Word>
 class PackedRows {
  public:
-  PackedRows(const View& x, int64_t dim)
-      : x_(x), dim_(dim), staging_(kLanes<Word>, padded_words<Word>(dim)), strips_(dim, kRunRows) {}
+  PackedRows(const View& x, int64_t dim, int64_t runs)
+      : x_(x),
+        dim_(dim),
+        staging_(kLanes<Word>, padded_words<Word>(dim)),
+        strips_(runs * dim, kRunRows) {}
 
-  Strips<Word> pack(const RowRun<Accumulator<Word>>& run, int thread) const {
-    const Strips<Word> to{strips_.of(thread), words_for<Word>(dim_) * kStrip<Word>};
+  Strips<Word> of(int64_t number, int thread) const {
+    return {strips_.of(thread) + number * dim_ * kRunRows, words_for<Word>(dim_) * kStrip<Word>};
+  }
+
+  void pack(const RowRun<Accumulator<Word>>& run, int64_t number, int thread) const {
     pack_columns([&](int64_t i) { return run.row_of(x_, i); }, run.count, run.count, dim_,
-                 staging_.of(thread), to);
-    return to;
+                 staging_.of(thread), of(number, thread));
   }
 
  private:
@@ -134,20 +130,25 @@ class PackedRows {
 template <class T>
 class RowSums {
  public:
-  explicit RowSums(int64_t dim)
+  RowSums(int64_t dim, int64_t runs)
       : dim_(dim),
         width_(round_up(dim, kLanes<T>)),
-        sums_(width_, kRunRows),
+        sums_(runs * width_, kRunRows),
         rows_(kRunRows, width_) {}
 
-  Matrix<T> of(int thread) const { return {sums_.of(thread), kRunRows}; }
-  void clear(int thread) const { fill(sums_.of(thread), dim_ * kRunRows, T{}); }
+  Matrix<T> of(int64_t number, int thread) const {
+    return {sums_.of(thread) + number * width_ * kRunRows, kRunRows};
+  }
+  void clear(int64_t number, int thread) const {
+    fill(of(number, thread).data, dim_ * kRunRows, T{});
+  }
 
   // Writes each row i, times factor(i).
   template <class Factor>
-  void write(const RowRun<T>& run, const View& to, int thread, Factor factor) const {
+  void write(const RowRun<T>& run, int64_t number, const View& to, int thread,
+             Factor factor) const {
     const Matrix<T> rows{rows_.of(thread), width_};
-    if (!run.keys.empty()) transpose(of(thread), dim_, run.count, rows);
+    if (!run.keys.empty()) transpose(of(number, thread), dim_, run.count, rows);
     for (int64_t i = 0; i < run.count; ++i) {
       T* row = rows[i];
       const T by = factor(i);

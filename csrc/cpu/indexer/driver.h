@@ -14,7 +14,6 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <class Word, class TeacherWord>
 void run_stages_in(const IndexerParams& p, RowWork<Accumulator<Word>> job) {
   using T = Accumulator<Word>;
-  if (p.indices) return SparseIndexer<Word, TeacherWord>(p, job).run();
   const Plan plan(p);
   const Workspace<T> work(p, plan);
   const ScoreStage<Word> scores(p, plan, work);
@@ -46,6 +45,13 @@ void run_stages_in(const IndexerParams& p, RowWork<Accumulator<Word>> job) {
 
 template <class T>
 void run_stages(const IndexerParams& p, RowWork<T> job) {
+  if (p.indices) {
+    return with_listed_word<T>(p.q.dtype, p.heads, [&](auto word) {
+      with_listed_word<T>(p.teacher.q.dtype, p.teacher.group_size(), [&](auto teacher_word) {
+        SparseIndexer<decltype(word), decltype(teacher_word)>(p, job).run();
+      });
+    });
+  }
   with_word<T>(p.q.dtype, [&](auto word) {
     with_word<T>(p.teacher.q.dtype, [&](auto teacher_word) {
       run_stages_in<decltype(word), decltype(teacher_word)>(p, job);

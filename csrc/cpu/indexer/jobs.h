@@ -42,38 +42,26 @@ void run_job(const IndexerParams& p, const LseBackwardJob& job) {
   });
 }
 
-// Leaves each block's score where the keys' began.
-template <class T>
-void score_blocks(ScoreRow<T> row, const TopkJob& job, Span keys) {
-  const Span blocks = job.candidates(keys);
-  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-    const Span own = job.keys_of(block, keys);
-    const T* scores = row.scores + (own.begin - keys.begin);
-    Vec<T> nan{};
-    const T highest = max_over<T>(own.size(), [&](auto at) {
-      const Vec<T> score = at.pad(at.load(scores), -kInfinity<T>);
-      nan = score == score ? nan : score;
-      return score;
-    });
-    row.scores[block - blocks.begin] = highest + sum_lanes(nan);
-  }
-}
-
 template <class T>
 void run_job(const IndexerParams& p, const TopkJob& job) {
-  run_stages<T>(p, [&](ScoreRow<T> row) {
-    auto* selected = reinterpret_cast<int32_t*>(job.selected.row(row.batch, row.query).data);
-    const Span keys{row.first_column, row.first_column + row.size}, all = job.candidates(keys);
-    const int64_t count = std::min(all.size(), job.topk), kept = job.keep_first + job.keep_last;
-    std::iota(selected, selected + count, all.begin);
-    std::fill(selected + count, selected + job.topk, -1);
-    if (all.size() <= job.topk) return;
-    if (job.block_size > 1) score_blocks(row, job, keys);
-    select_topk(row.scores + job.keep_first, all.size() - kept, all.begin + job.keep_first,
-                job.topk - kept, reinterpret_cast<Integer<T>*>(row.weights),
-                selected + job.keep_first);
-    std::iota(selected + job.topk - job.keep_last, selected + job.topk, all.end - job.keep_last);
-  });
+  if (!p.cu_seqlens_q) {
+    return run_stages<T>(p, [&](ScoreRow<T> row) { select_blocks(p, job, row); });
+  }
+  // A tile of keys belongs to one sequence, so each is a call of its own.
+  fill(reinterpret_cast<int32_t*>(job.selected.data), p.queries * job.topk, -1);
+  for (int64_t number = 0; number < p.sequences; ++number) {
+    const int64_t first = p.cu_seqlens_q.row().integer(number);
+    IndexerParams own = p;
+    TopkJob own_job = job;
+    own.queries = p.cu_seqlens_q.row().integer(number + 1) - first, own.cu_seqlens_q = {};
+    for (View* x : {&own.q, &own.w, &own.key_range, &own_job.selected}) {
+      x->data = x->row(0, first).data;
+    }
+    own.block_start.data = p.block_start.row().from(first).data;
+    own.seqused_k.data = p.seqused_k.row().from(number).data;
+    own.page_table.data = p.page_table.row(number).data;
+    run_job<T>(own, own_job);
+  }
 }
 
 template <class T>
@@ -91,6 +79,7 @@ void set_kl_gradient(ScoreRow<T> row, T factor, T upstream) {
 
 template <class T>
 T kl_of_row(const IndexerParams& p, const LossJob& job, ScoreRow<T> row, double row_share) {
+  const T weight = job.row_weight ? row.value_in(job.row_weight) : 1;
   if (job.target) row.read_target(job.target, p.columns());
   T mass = target_mass(row), loss = 0;
   if (!job.target && mass != 0) {
@@ -107,20 +96,22 @@ T kl_of_row(const IndexerParams& p, const LossJob& job, ScoreRow<T> row, double 
       return share == 0 ? Vec<T>{} : share * (log(share) - log_y);
     });
   }
-  const T upstream = row_share * (job.grad_loss ? row.value_in(job.grad_loss) : 1);
+  const T upstream = row_share * weight * (job.grad_loss ? row.value_in(job.grad_loss) : 1);
   if (p.dq) set_kl_gradient(row, mass / soft.row_sum, upstream);
-  return std::isnan(soft.row_sum) ? soft.row_sum : loss;  // also where the target is all zeros
+  if (row.size == 0) return 0;                                     // its weight may be junk
+  return std::isnan(soft.row_sum) ? soft.row_sum : weight * loss;  // also for a target of zeros
 }
 
 template <class T>
 void run_job(const IndexerParams& p, const LossJob& job) {
   const Buffer<T> losses{p.batch, p.queries};
   const int64_t rows = p.batch * p.queries;
-  int64_t counted = 0;
+  double counted = 0;
   for (int64_t i = 0; i < rows && job.reduction == Reduction::kMean; ++i) {
-    counted += p.sees_any(i / p.queries, i % p.queries);
+    const int64_t b = i / p.queries, t = i % p.queries;
+    if (p.sees_any(b, t)) counted += job.row_weight ? read_value<T>(job.row_weight.row(b), t) : 1;
   }
-  const double row_share = 1.0 / std::max<int64_t>(counted, 1);
+  const double row_share = counted == 0 ? 1 : 1 / counted;
   run_stages<T>(p, [&](ScoreRow<T> row) {
     losses[row.batch * p.queries + row.query] = kl_of_row(p, job, row, row_share);
   });

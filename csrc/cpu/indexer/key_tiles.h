@@ -12,14 +12,15 @@ class KeyTiles {
   // decoding step) when asked for, which spares a copy of them all.
   KeyTiles(const IndexerParams& p, const Plan& plan, View k, int64_t heads, int64_t dim,
            bool reused, int64_t pool_size = 1)
-      : plan_(plan),
+      : mask_(p),
+        plan_(plan),
         k_(k),
         pool_size_(pool_size),
         keys_(p.keys * pool_size),
         heads_(heads),
         dim_(dim),
         words_(words_for<Word>(dim)),
-        tiles_(ceil_div(p.keys, kTileKeys) * pool_size),
+        tiles_(plan.max_tiles * pool_size),
         reused_(reused),
         staging_(kLanes<Word>, padded_words<Word>(dim)),
         current_(words_, kTileKeys),
@@ -31,9 +32,8 @@ class KeyTiles {
     const int64_t first = block.batches().begin + (block.bands.front().first > 0);
     if (!reused_ || first == block.batches().end) return;
     run_tasks((block.batches().end - first) * tiles_, [&](int64_t task, int thread) {
-      const int64_t b = first + task / tiles_, tile = task % tiles_;
-      const int64_t pooled = tile / pool_size_;
-      if (pooled < plan_.tiles(b).begin || pooled >= plan_.tiles(b).end) return;
+      const int64_t b = first + task / tiles_, tile = first_tile(b) + task % tiles_;
+      if (tile >= plan_.tiles(b).end * pool_size_) return;
       for (int64_t head = 0; head < heads_; ++head) pack(b, head, tile, thread);
     });
   }
@@ -44,18 +44,22 @@ class KeyTiles {
   }
 
  private:
+  int64_t first_tile(int64_t b) const { return plan_.tiles(b).begin * pool_size_; }
+
   Strips<Word> place(int64_t b, int64_t head, int64_t tile, int thread) const {
-    const int64_t index = (b % plan_.max_batches * heads_ + head) * tiles_ + tile;
+    const int64_t index = (b % plan_.max_batches * heads_ + head) * tiles_ + tile - first_tile(b);
     return {reused_ ? all_.data() + index * words_ * kTileKeys : current_.of(thread),
             words_ * kStrip<Word>};
   }
 
   void pack(int64_t b, int64_t head, int64_t tile, int thread) const {
     const int64_t first = tile * kTileKeys;
-    pack_columns([&](int64_t i) { return k_.row(b, first + i, head); }, keys_ - first, kTileKeys,
-                 dim_, staging_.of(thread), place(b, head, tile, thread));
+    const KeyPlaces places = mask_.places(b);
+    pack_columns([&](int64_t i) { return places.row(k_, first + i, head); }, keys_ - first,
+                 kTileKeys, dim_, staging_.of(thread), place(b, head, tile, thread));
   }
 
+  const Mask& mask_;
   const Plan& plan_;
   View k_;
   int64_t pool_size_, keys_, heads_, dim_, words_, tiles_;

@@ -62,7 +62,10 @@ Plan::Plan(const IndexerParams& p)
     max_groups = std::max<int64_t>(max_groups, block.groups.size());
     max_batches = std::max(max_batches, block.batches().size());
   }
-  for (int64_t b = 0; b < p.batch; ++b) tiles_in_use += tiles_[b].size();
+  for (int64_t b = 0; b < p.batch; ++b) {
+    tiles_in_use += tiles_[b].size();
+    max_tiles = std::max(max_tiles, tiles_[b].size());
+  }
 }
 
 Span Plan::tiles_needed(int64_t batch, int64_t query) const {
@@ -90,20 +93,22 @@ void Plan::add_band(Queries band, Block& block) const {
   block.pairs += band.count * band.stride;
   band.first_row = block.rows;
   block.rows += band.count;
-  block.bands.push_back(band);
 
   for (int64_t i = 0; i < band.count; i += group_queries) {
     Group group{band, block.sign_words};
     group.first += i;
     group.count = std::min(group_queries, band.count - i);
     group.origin += i * band.stride;
-    group.tiles = {};
+    group.tiles = {}, group.end = 0;
     for (int64_t t = group.first; t < group.first + group.count; ++t) {
       group.tiles = group.tiles.hull(tiles_needed(band.batch, t));
+      group.end = std::max(group.end, visible(band.batch, t).end);
     }
+    band.end = std::max(band.end, group.end);
     block.sign_words += group.tiles.size() * group.count * heads_;
     block.groups.push_back(group);
   }
+  block.bands.push_back(band);
 }
 
 }  // namespace fulmen::cpu

@@ -22,6 +22,12 @@ struct Queries {
   // In the [query][key] workspaces, the i-th query's key s is at origin + i · stride + s.
   int64_t origin = 0, stride = 0;
   int64_t first_row = 0;  // counted in the block
+  int64_t end = 0;        // of the keys that they see
+
+  // The keys of a tile that the products cover, in whole vectors.
+  int64_t keys_in(int64_t tile, int64_t pool_size = 1) const {
+    return clamp(round_up(end * pool_size - tile * kTileKeys, 16), 16, kTileKeys);
+  }
 
   int64_t offset(int64_t i, int64_t key) const { return origin + i * stride + key; }
 };
@@ -50,7 +56,7 @@ class Plan {
   int64_t group_queries = 0;                  // in a full group
   int64_t tiles_in_use = 0, tile_visits = 0;  // a visit is by one group
   // The most that one row, or one block, holds.
-  int64_t max_keys = 0, max_rows = 0;
+  int64_t max_keys = 0, max_tiles = 0, max_rows = 0;
   int64_t max_pairs = 0, max_sign_words = 0, max_groups = 0, max_batches = 0;
 
  private:

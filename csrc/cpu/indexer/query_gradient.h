@@ -39,7 +39,8 @@ class QueryGradientStage {
         if (tile % kTilesPerCheck < kRunTiles) check_interrupt();
         const Span run{tile, std::min(tile + kRunTiles, group.tiles.end)};
         mask_gradient(group, run, masked);
-        multiply(group.count * p_.heads, p_.dim, run.size() * kTileWords, masked,
+        const int64_t depth = (run.size() - 1) * kTileKeys + group.keys_in(run.end - 1);
+        multiply(group.count * p_.heads, p_.dim, words_for<Word>(depth), masked,
                  keys(group.batch, tile), sums, tile > group.tiles.begin);
       }
       for (int64_t i = 0; i < group.count; ++i) {

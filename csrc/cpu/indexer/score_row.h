@@ -11,7 +11,7 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <class T>
 struct ScoreRow {
   int64_t batch, query, size, first_column;
-  const int64_t* listed;
+  const int32_t* listed;
   T* scores;   // a job with gradients leaves dI here
   T* target;   // the teacher's mass if there is one, or else room for a target
   T* weights;  // room for the job

@@ -4,6 +4,7 @@
 #include "csrc/cpu/indexer/key_tiles.h"
 #include "csrc/cpu/indexer/score_function.h"
 #include "csrc/cpu/indexer/workspace.h"
+#include "csrc/cpu/tile/listed_rows.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -16,10 +17,17 @@ class ScoreStage {
       : p_(p),
         work_(work),
         function_(p),
-        keys_(p, plan, p.k, 1, p.dim, 2 * plan.tile_visits > 3 * plan.tiles_in_use),
+        reuses_keys_(2 * plan.tile_visits > 3 * plan.tiles_in_use),
+        keys_(p, plan, p.k, 1, p.dim, reuses_keys_),
+        staged_(kTileKeys, padded_words<Word>(p.dim)),
         queries_(plan.group_queries * p.heads, padded_words<Word>(p.dim)),
         weights_(plan.group_queries, p.heads),
-        products_(kPieceRows, kTileKeys) {}
+        products_(kPieceRows, kTileKeys) {
+    // Columns that no query sees may stay unwritten, and are summed all the same.
+    for (int thread = 0; thread < thread_count(); ++thread) {
+      fill(products_.of(thread), kPieceRows * kTileKeys, T{});
+    }
+  }
 
   void run(const Block& block) const {
     keys_.prepare(block);
@@ -37,7 +45,7 @@ class ScoreStage {
 
  private:
   // Products are summed over heads this many rows at a time, while they are in the L1 cache.
-  static constexpr int64_t kPieceRows = 4 * kRegisterRows;
+  static constexpr int64_t kPieceRows = 4 * kRegisterRows, kStepRows = 16;
 
   void run_tiles(const Group& group, Span tiles, int thread) const {
     const int64_t heads = p_.heads, rows = group.count * heads;
@@ -47,7 +55,7 @@ class ScoreStage {
     for (int64_t i = 0; i < group.count; ++i) {
       read_row(p_.w.row(group.batch, group.first + i), heads, weights + i * heads);
       for (int64_t h = 0; h < heads; ++h) {
-        read_words(p_.q.row(group.batch, group.first + i, h), p_.dim, queries[i * heads + h]);
+        read_padded(p_.q.row(group.batch, group.first + i, h), p_.dim, queries[i * heads + h]);
       }
       if (heads == 0) {
         fill(&work_.scores[group.offset(i, tiles.begin * kTileKeys)], tiles.size() * kTileKeys,
@@ -55,14 +63,19 @@ class ScoreStage {
       }
     }
 
+    // In a decoding step with few heads, transposing the keys would cost more than using them.
+    const bool is_step = !reuses_keys_ && p_.queries * heads <= kStepRows;
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       if (tile % kTilesPerCheck == 0) check_interrupt();
-      const Strips<Word> keys = keys_.get(group.batch, 0, tile, thread);
+      const Strips<Word> keys = is_step ? Strips<Word>{} : keys_.get(group.batch, 0, tile, thread);
       int64_t query = 0, head = 0;
       for (int64_t first = 0; first < rows; first += kPieceRows) {
         const int64_t end = std::min(rows, first + kPieceRows);
-        multiply(end - first, kTileKeys, words_for<Word>(p_.dim), queries.at(first, 0), keys,
-                 {products, kTileKeys}, false);
+        is_step ? multiply_in_place(group.batch, tile,
+                                    p_.page_table ? std::min(tile + 1, tiles.end - 1) : tile, rows,
+                                    queries, thread)
+                : multiply(end - first, group.keys_in(tile), words_for<Word>(p_.dim),
+                           queries.at(first, 0), keys, {products, kTileKeys}, false);
         for (int64_t row = first; row < end;) {
           const int64_t count = std::min(heads - head, end - row);
           const T* from = products + (row - first) * kTileKeys;
@@ -79,6 +92,37 @@ class ScoreStage {
         }
       }
     }
+  }
+
+  // A tile's keys, a page at a time. One past the last key is the tile's first again.
+  void locate(int64_t b, int64_t tile, const Word** rows) const {
+    const KeyPlaces places = p_.places(b);
+    const int64_t first = tile * kTileKeys, count = std::min(kTileKeys, p_.keys - first);
+    const int64_t step = p_.k.leading[1] * size_of(p_.k.dtype);
+    for (int64_t i = 0; i < count;) {
+      const KeyPlaces::Place place = places.of(first + i);
+      const int64_t end =
+          places.is_paged() ? std::min(count, i + p_.page_size - place.inner) : count;
+      for (char* row = p_.k.row(place.outer, place.inner).data; i < end; row += step)
+        rows[i++] = reinterpret_cast<const Word*>(row);
+    }
+    std::fill(rows + count, rows + kTileKeys, rows[0]);
+  }
+
+  // Meanwhile it asks for the `next` tile's keys, which the hardware cannot foresee among pages.
+  void multiply_in_place(int64_t b, int64_t tile, int64_t next, int64_t rows, Matrix<Word> queries,
+                         int thread) const {
+    const Word *keys[kTileKeys], *upcoming[kTileKeys];
+    locate(b, tile, keys), locate(b, next, upcoming);
+    const View& k = p_.k;
+    const Matrix<Word> staged{staged_.of(thread), queries.stride};
+    for (int64_t i = 0; i < kTileKeys && !is_whole_vectors<Word>(k.row(), p_.dim); ++i) {
+      read_padded({const_cast<char*>(reinterpret_cast<const char*>(keys[i])), k.dtype, k.stride},
+                  p_.dim, staged[i]);
+      keys[i] = staged[i];
+    }
+    dot_rows<Word>(rows, kTileKeys, queries.stride, queries, StreamedRows<Word>{keys, upcoming},
+                   {products_.of(thread), kTileKeys});
   }
 
   template <bool KeepSigns>
@@ -108,8 +152,9 @@ class ScoreStage {
   const IndexerParams& p_;
   const Workspace<T>& work_;
   ScoreFunction<T> function_;
+  bool reuses_keys_;
   KeyTiles<Word> keys_;
-  Scratch<Word> queries_;
+  Scratch<Word> staged_, queries_;
   Scratch<T> weights_, products_;
 };
 

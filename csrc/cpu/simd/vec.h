@@ -122,20 +122,53 @@ FULMEN_INLINE uint64_t bits_of_vector(const uint64_t* word, int v) {
   return *word >> v * Lanes;
 }
 
-// Lanes First, First + 1, ... of a and of b, alternating.
-template <int First, class V, int... I>
-FULMEN_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
+// Lane i is lane Pick::lane(i, count) of a and b, counted through both.
+template <class Pick, class V, int... I>
+FULMEN_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
   constexpr int kCount = sizeof...(I);
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * kCount)...);
+  return __builtin_shufflevector(a, b, Pick::lane(I, kCount)...);
 #else
-  return __builtin_shuffle(a, b, Vec<Integer<Lane<V>>>{(First + I / 2 + I % 2 * kCount)...});
+  return __builtin_shuffle(a, b, Vec<Integer<Lane<V>>>{Pick::lane(I, kCount)...});
 #endif
 }
 
+template <class Pick, class V>
+FULMEN_INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>{});
+}
+
+template <int First>
+struct Interleaved {
+  static constexpr int lane(int i, int count) { return First + i / 2 + i % 2 * count; }
+};
+
+// Lanes First, First + 1, ... of a and of b, alternating.
 template <int First, class V>
 FULMEN_INLINE V interleave(V a, V b) {
-  return interleave<First>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>{});
+  return shuffle<Interleaved<First>>(a, b);
+}
+
+template <int First>
+struct EveryOther {
+  static constexpr int lane(int i, int) { return First + 2 * i; }
+};
+
+// Within each four lanes, every other one of a and then of b. It is one instruction.
+template <int First>
+struct EveryOtherOfFour {
+  static constexpr int lane(int i, int count) {
+    return i / 4 * 4 + First + i % 2 * 2 + i % 4 / 2 * count;
+  }
+};
+
+// GCC would otherwise load the vector again for each use.
+template <class V>
+FULMEN_INLINE V in_register(V v) {
+#if FULMEN_VECTOR_BYTES > 16
+  asm("" : "+v"(v));
+#endif
+  return v;
 }
 
 #if FULMEN_VECTOR_BYTES > 16
@@ -166,6 +199,24 @@ FULMEN_INLINE Lane<V> reduce(V v, Combine combine) {
 template <class V>
 FULMEN_INLINE Lane<V> sum_lanes(V v) {
   return reduce(v, [&](V a, V b) { return a + b; });
+}
+
+// to[i] = the sum of v[i]'s lanes.
+FULMEN_INLINE void store_four_sums(float* to, const Vec<float> (&v)[4]) {
+  const auto add_pairs = [&](Vec<float> a, Vec<float> b) {
+    return shuffle<EveryOtherOfFour<0>>(a, b) + shuffle<EveryOtherOfFour<1>>(a, b);
+  };
+  const Vec<float> fours = add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3]));
+  Vec<float, 4> parts[kLanes<float> / 4];
+  std::memcpy(parts, &fours, sizeof parts);
+  FULMEN_UNROLL
+  for (int i = 1; i < kLanes<float> / 4; ++i) parts[0] += parts[i];
+  store(to, parts[0]);
+}
+
+FULMEN_INLINE void store_four_sums(double* to, const Vec<double> (&v)[4]) {
+  FULMEN_UNROLL
+  for (int i = 0; i < 4; ++i) to[i] = sum_lanes(v[i]);
 }
 
 template <class V>

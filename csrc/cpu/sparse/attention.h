@@ -1,40 +1,13 @@
-// Attention over selected keys, one query and one key head at a time.
+// Attention over selected keys, a tile of queries and one key head at a time. It also serves a few
+// queries over ranges. A row's logits are all at hand, so both passes take an exact softmax.
 #pragma once
 
 #include "csrc/cpu/simd/math.h"
-#include "csrc/cpu/sparse/gathered.h"
 #include "csrc/cpu/sparse/key_sums.h"
+#include "csrc/cpu/sparse/products.h"
 #include "csrc/cpu/sparse/scatter.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
-
-// Keys or values with each head's rows side by side. Left among the other heads', they would use
-// only a few of the cache's sets. It is a copy only where each key is used often.
-class ByHead {
- public:
-  ByHead(const AttentionParams& p, const View& x, int64_t dim)
-      : view(x),
-        copy_{is_worth_copying(p, x, dim) ? p.batch : 0, p.kv_heads, p.keys, dim,
-              size_of(x.dtype)} {
-    if (!is_worth_copying(p, x, dim)) return;
-    view = {copy_.data(), x.dtype, {p.kv_heads * p.keys * dim, dim, p.keys * dim}, 1};
-    run_tasks(p.batch * p.kv_heads, [&](int64_t stream, int) {
-      const int64_t b = stream / p.kv_heads, head = stream % p.kv_heads;
-      for (int64_t key = 0; key < p.keys; ++key) {
-        std::memcpy(view.row(b, key, head).data, x.row(b, key, head).data, dim * size_of(x.dtype));
-      }
-    });
-  }
-
-  View view;
-
- private:
-  static bool is_worth_copying(const AttentionParams& p, const View& x, int64_t dim) {
-    return x.stride == 1 && x.leading[1] >= 2 * dim && 1.0 * p.queries * p.columns() > 8.0 * p.keys;
-  }
-
-  Buffer<char> copy_;
-};
 
 template <class Word>
 class SparseAttention {
@@ -44,27 +17,33 @@ class SparseAttention {
   explicit SparseAttention(const AttentionParams& p)
       : p_(p),
         group_(p.group()),
-        sum_keys_(p.grad_out ? p.keys : 0),
-        schedule_(p.batch * p.kv_heads, p.queries,
-                  p.grad_out ? 2 * Scatter<Word>::place_bytes(group_, p.dim, p.slots) : 0),
-        k_(p, p.k, p.dim),
-        v_(p, p.v, p.value_dim),
-        products_(group_, std::max(p.dim, p.value_dim)),
-        selections_(2, p.columns()),
-        weights_(group_, p.columns()),
-        d_weights_(p.grad_out ? group_ : 0, p.slots),
-        owners_(schedule_, p.slots),
-        to_keys_(schedule_, group_, p.dim, p.slots),
-        to_values_(schedule_, group_, p.value_dim, p.slots),
-        dk_(p.batch * p.kv_heads, sum_keys_, p.dim),
-        dv_(p.batch * p.kv_heads, p.dv ? sum_keys_ : 0, p.value_dim) {}
+        terms_(p.grad_out ? 2 : 1),
+        columns_(longest_list(p)),
+        dim_(std::max(p.dim, p.value_dim)),
+        tile_(p, p.batch * p.kv_heads, group_, dim_ * sizeof(T), query_bytes()),
+        share_(share_of_heads()),
+        entries_(std::max(tile_.queries, share_.key_heads)),
+        schedule_(p.batch * p.kv_heads / share_.key_heads * share_.parts, p.queries, tile_.queries,
+                  p.grad_out ? query_bytes() : 0),
+        selections_(schedule_.places, tile_, columns_, false),
+        weights_(schedule_.places, entries_, terms_ * group_, columns_),
+        products_(tile_, entries_, group_, dim_),
+        scatter_(p.grad_out ? schedule_.places : 0, tile_.queries, terms_, group_, dim_),
+        dk_(p.batch * p.kv_heads, p.grad_out ? p.keys : 0, p.dim),
+        dv_(p.batch * p.kv_heads, p.dv ? p.keys : 0, p.value_dim) {}
 
   void run() const {
-    schedule_.run([&](auto... query) { run_query(query...); },
-                  [&](int64_t stream, int64_t place, int64_t owner) {
-                    const OwnedKeys owned = owners_.of(place, owner);
-                    to_keys_.add(place, owned, dk_.of(stream));
-                    to_values_.add(place, owned, (p_.dv ? dv_ : dk_).of(stream));
+    const int64_t width = round_up(p_.dim, kLanes<T>),
+                  of_values = round_up(p_.value_dim, kLanes<T>);
+    schedule_.run([&](auto... tile) { run_tile(tile...); },
+                  [&](int64_t stream, int64_t place, Owner owner) {
+                    if (p_.dv) {
+                      scatter_.add(place, owner, {{0, 1}, {0, width}, dk_.of(stream)});
+                      scatter_.add(place, owner, {{1, 2}, {0, of_values}, dv_.of(stream)});
+                    } else {  // the values are the keys' first channels, so one product serves both
+                      scatter_.add(place, owner, {{0, 2}, {0, of_values}, dk_.of(stream)});
+                      scatter_.add(place, owner, {{0, 1}, {of_values, width}, dk_.of(stream)});
+                    }
                   });
     dk_.write(p_.dk, p_.kv_heads);
     dv_.write(p_.dv, p_.kv_heads);
@@ -75,34 +54,71 @@ class SparseAttention {
     T lse, sink_share;
   };
 
-  void run_query(int64_t stream, int64_t t, Place place, int thread) const {
-    const int64_t b = stream / p_.kv_heads, kv_head = stream % p_.kv_heads;
-    const Span heads{kv_head * group_, (kv_head + 1) * group_};
-    const Selection chosen(p_, b, t, selections_.of(thread));
-    const Rows q = heads_of(p_.q, b, t, heads, p_.dim);
-    const Rows k = keys_of(k_.view, b, kv_head, p_.keys, p_.dim);
-    const Rows v = keys_of(v_.view, b, kv_head, p_.keys, p_.value_dim);
-    const Matrix<T> weights = weights_.of(thread), d_weights = d_weights_.of(thread);
+  // A task takes some key heads, or one of the `parts` of one's query heads.
+  struct HeadShare {
+    int64_t key_heads = 1, parts = 1;
+  };
 
-    products_.qk(q, k, chosen, weights, thread);
-    if (!p_.grad_out) {
-      for (int64_t h = heads.begin; h < heads.end; ++h) {
-        const T lse = softmax(weights[h - heads.begin], chosen.size, h).lse;
-        write_row(&lse, 1, p_.lse.row(b, h).from(t));
+  // A query that gathers takes as many as leave each thread a task.
+  HeadShare share_of_heads() const {
+    const int64_t queries = std::max<int64_t>(p_.batch * p_.queries, 1);
+    if (p_.grad_out || tile_.queries > 1 || p_.kv_heads == 0) return {};
+    const int64_t tasks = ceil_div(thread_count(), queries);
+    if (group_ > kFewHeads) return {1, clamp(tasks / p_.kv_heads, 1, group_ / kFewHeads)};
+    int64_t key_heads = clamp(p_.kv_heads / tasks, 1, 16);
+    while (p_.kv_heads % key_heads != 0) --key_heads;
+    return {key_heads, 1};
+  }
+
+  static int64_t longest_list(const Mask& mask) {
+    int64_t longest = mask.slots;
+    for (int64_t row = 0; row < mask.batch * mask.queries && !mask.indices; ++row) {
+      longest = std::max(longest, mask.visible(row / mask.queries, row % mask.queries).size());
+    }
+    return longest;
+  }
+
+  double query_bytes() const {
+    return 4.0 * columns_ + terms_ * Scatter<Word>::query_bytes(group_, dim_, columns_);
+  }
+
+  void run_tile(int64_t stream, Span queries, int64_t place, int thread) const {
+    const auto [key_heads, parts] = share_;
+    const int64_t part = stream % parts, b = stream / parts * key_heads / p_.kv_heads;
+    const int64_t kv_head = stream / parts * key_heads % p_.kv_heads, first = kv_head * group_;
+    const Span heads{first + group_ * part / parts, first + group_ * (part + 1) / parts};
+    QueryTile tile = selections_.find(p_, b, queries, place);
+    if (key_heads > 1) tile.across_heads = true, tile.count = key_heads;
+    const auto own = [&](const View& x, int64_t dim) {
+      return Heads{x, b, queries.begin, heads, dim, tile.across_heads};
+    };
+    const Heads q = own(p_.q, p_.dim);
+    const KeyHead k{p_.k, kv_head, p_.dim}, v{p_.v, kv_head, p_.value_dim};
+    // The backward pass has the logits' gradient first, as the keys' term is the first.
+    const SlotValues<T> d_weights = weights_.of(place),
+                        weights = d_weights.from_row((terms_ - 1) * group_);
+    const auto for_each_row = [&](auto body) {
+      for (int64_t i = 0; i < tile.count; ++i) {
+        for (int64_t h = 0; h < heads.size(); ++h) body(i, h, tile.list(i).size);
       }
-      products_.pv(weights, v, chosen, heads_of(p_.out, b, t, heads, p_.value_dim), thread);
-      return;
+    };
+
+    products_.qk(tile, q, k, weights, thread);
+    if (!p_.grad_out) {
+      for_each_row([&](int64_t i, int64_t h, int64_t size) {
+        const T lse = softmax(weights.of(i)[h], size, q.head(i, h)).lse;
+        write_row(&lse, 1, p_.lse.row(b, q.head(i, h)).from(q.query(i)));
+      });
+      return products_.pv(tile, weights, v, own(p_.out, p_.value_dim), thread);
     }
 
-    const Rows grad_out = heads_of(p_.grad_out, b, t, heads, p_.value_dim);
-    products_.qk(grad_out, v, chosen, d_weights, thread);
-    for (int64_t h = heads.begin; h < heads.end; ++h) {
-      softmax_backward(weights[h - heads.begin], d_weights[h - heads.begin], chosen.size, b, h, t);
-    }
-    products_.pv(d_weights, k, chosen, heads_of(p_.dq, b, t, heads, p_.dim), thread);
-    owners_.deal(place, chosen);
-    to_keys_.prepare(place.index, d_weights, chosen.size, q, thread);
-    to_values_.prepare(place.index, weights, chosen.size, grad_out, thread);
+    products_.qk(tile, own(p_.grad_out, p_.value_dim), v, d_weights, thread);
+    for_each_row([&](int64_t i, int64_t h, int64_t size) {
+      softmax_backward(weights.of(i)[h], d_weights.of(i)[h], size, b, q.head(i, h), q.query(i));
+    });
+    products_.pv(tile, d_weights, k, own(p_.dq, p_.dim), thread);
+    scatter_.prepare(place, 0, tile, d_weights, q);
+    scatter_.prepare(place, 1, tile, d_weights, own(p_.grad_out, p_.value_dim));
   }
 
   // Turns products into probabilities, in place.
@@ -138,14 +154,15 @@ class SparseAttention {
   }
 
   const AttentionParams& p_;
-  int64_t group_, sum_keys_;
+  int64_t group_, terms_, columns_, dim_;
+  TileShape tile_;
+  HeadShare share_;
+  int64_t entries_;  // of a tile
   QuerySchedule schedule_;
-  ByHead k_, v_;
-  GatheredProducts<Word> products_;
-  Scratch<int64_t> selections_;
-  PerSlot<T> weights_, d_weights_;
-  KeyOwners owners_;
-  Scatter<Word> to_keys_, to_values_;
+  QueryTiles selections_;
+  PerSlot<T> weights_;
+  SelectedProducts<Word> products_;
+  Scatter<Word> scatter_;
   KeySums<T> dk_, dv_;
 };
 

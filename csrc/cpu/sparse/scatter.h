@@ -1,7 +1,7 @@
-// sums[keys[i]] += Σ_head weights[head][i] · heads[head], in the two steps of a QuerySchedule.
+// sums[a query's i-th key] += Σ_head weights[head][i] · heads[head], in the two steps of a
+// QuerySchedule. The weights stay where the products left them, in the place's SlotValues.
 #pragma once
 
-#include "csrc/cpu/sparse/few_heads.h"
 #include "csrc/cpu/sparse/schedule.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
@@ -9,105 +9,107 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <class Word>
 class Scatter {
   using T = Accumulator<Word>;
-  static constexpr int64_t kWidth = kStrip<Word>;
+  static constexpr int64_t kKeys = 24;  // in one product, whose weights then stay in the L1 cache
 
  public:
-  static double place_bytes(int64_t heads, int64_t dim, int64_t slots) {
-    return 64 + 16.0 * slots + 1.0 * words_for<Word>(heads) * sizeof(Word) * (dim + slots);
-  }
-
-  Scatter(const QuerySchedule& schedule, int64_t heads, int64_t dim, int64_t slots)
+  // A tile has `terms` such sums, each with `heads` rows of the SlotValues, of at most that size.
+  Scatter(int64_t places, int64_t queries, int64_t terms, int64_t heads, int64_t dim)
       : heads_(heads),
-        dim_(dim),
-        few_(std::is_same_v<T, float> && are_few(heads, dim)),
-        words_(few_ ? heads : words_for<Word>(heads)),
-        slots_(round_up(slots, kLanes<T>)),
-        weight_words_(slots_ * (few_ ? heads : padded_words<Word>(heads))),
-        place_words_(weight_words_ + words_ * round_up(dim, kWidth)),
-        places_{schedule.places, place_words_},
-        staging_(padded_words<Word>(heads), kLanes<T>) {}
+        depth_(words_for<Word>(heads)),
+        terms_(terms),
+        queries_(queries),
+        stride_(round_up(dim, kLanes<T>) + 64 / sizeof(Word)),
+        tiles_{places},
+        rows_{places, queries, terms, depth_, stride_} {}
 
-  void prepare(int64_t place, Matrix<T> weights, int64_t size, Rows heads, int thread) const {
-    for (int64_t h = 0; few_ && h < heads_; ++h) {
-      std::copy_n(weights[h], size, weights_by_head(place)[h]);
-      read_row(heads.matrix.row(h), dim_, widened_heads(place)[h]);
-    }
-    if (few_) return;
-    const Strips<Word> right = packed_heads(place);
-    for (int64_t word = 0; word < words_; ++word) {
-      pack_across([&](int64_t h) { return heads.matrix.row(h); }, word * kPerWord<Word>, heads_,
-                  dim_, Strips<Word>{right.at(word, 0), right.stride});
-      // Products fill whole vectors, and the sums may have channels of their own there.
-      fill(right.at(word, dim_), round_up(dim_, kLanes<T>) - dim_, Word{});
-    }
-    for (int64_t i = 0; i < size; i += kLanes<T>) {
-      transpose_weights(weights.at(0, i), weights_by_key(place).at(i, 0), thread);
-    }
+  static double query_bytes(int64_t heads, int64_t dim, int64_t slots) {
+    return 64 + 1.0 * heads * sizeof(T) * (dim + slots);
   }
 
-  void add(int64_t place, OwnedKeys owned, Matrix<T> sums) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (few_) {
-        return few_scatter(weights_by_head(place), widened_heads(place), heads_, dim_, owned, sums);
-      }
-    }
-    const Strips<Word> right = packed_heads(place);
-    for (int64_t first = 0; first < owned.size; first += kRegisterRows) {
-      const int64_t count = std::min<int64_t>(kRegisterRows, owned.size - first);
-      const int64_t next = first + count, next_end = std::min(next + count, owned.size);
-      // The sums lie all over memory, so each strip asks for the next few keys' as it goes.
-      int64_t d = 0;
-      const auto prefetch = [&] {
-        for (int64_t i = next; i < next_end; ++i) {
-          for (int64_t j = d; j < std::min(dim_, d + kWidth); j += 64 / sizeof(T)) {
-            __builtin_prefetch(sums[owned.keys[i]] + j, 1, 2);
+  // For each term in turn. With pairs, the weights become words in place.
+  void prepare(int64_t place, int64_t term, const QueryTile& tile, SlotValues<T> weights,
+               Heads heads) const {
+    tiles_[place] = {tile, weights};
+    for (int64_t i = 0; i < tile.count; ++i) {
+      const int64_t size = tile.chosen[i].size;
+      for (int64_t word = 0; word < depth_ && size > 0; ++word) {
+        read_across([&](int64_t h) { return heads.row(i, h); }, word * kPerWord<Word>, heads_,
+                    heads.dim, rows(place, i)[term * depth_ + word]);
+        if constexpr (kPerWord<Word> == 2) {
+          const Matrix<T> from = weights.of(i).at(term * heads_ + 2 * word, 0);
+          for (int64_t j = 0; j < size; j += kLanes<T>) {
+            const Vec<T> pair[] = {load(from[0] + j),
+                                   2 * word + 1 < heads_ ? load(from[1] + j) : Vec<T>{}};
+            store(weights.of(i)[term * depth_ + word] + j, join_words<Word>(pair));
           }
         }
-        d += kWidth;
-      };
-      multiply(count, dim_, words_,
-               ListedRows<Word>{weights_by_key(place), owned.positions + first}, right,
-               ListedRows<T>{sums, owned.keys + first}, true, prefetch);
+      }
+    }
+  }
+
+  // Some terms, as one product, added to some columns of the keys' sums.
+  struct Target {
+    Span terms, columns;
+    Matrix<T> sums;
+  };
+
+  void add(int64_t place, Owner owner, Target target) const {
+    const auto [tile, weights] = tiles_[place];
+    if (target.columns.empty()) return;
+    for (int64_t i = 0; i < tile.count && !tile.visits; ++i) {
+      add_part(place, i, {0, tile.chosen[i].size}, owner, target);
+    }
+    const int64_t first_row = target.terms.begin * depth_, depth = target.terms.size() * depth_;
+    for (const Visit* visit = tile.visits; visit < tile.visits_end; ++visit) {
+      if (visit + kVisitsAhead < tile.visits_end) {
+        const Visit& next = visit[kVisitsAhead];
+        prefetch_part(Matrix<int32_t>{tile.chosen[next.query].keys, 0}, 1, next);
+        prefetch_part(weights.of(next.query).at(first_row, 0), depth, next);
+        prefetch(rows(place, next.query)[first_row], depth * stride_);
+      }
+      add_part(place, visit->query, visit->part(), owner, target);
     }
   }
 
  private:
-  Word* memory(int64_t place) const { return places_.data() + place * place_words_; }
+  struct Prepared {
+    QueryTile tile;
+    SlotValues<T> weights;
+  };
 
-  Matrix<Word> weights_by_key(int64_t place) const {
-    return {memory(place), padded_words<Word>(heads_)};
-  }
-  Strips<Word> packed_heads(int64_t place) const {
-    return {memory(place) + weight_words_, words_ * kWidth};
-  }
-
-  // For few heads, the same memory holds both as they come.
-  Matrix<T> weights_by_head(int64_t place) const {
-    return {reinterpret_cast<T*>(memory(place)), slots_};
-  }
-  Matrix<T> widened_heads(int64_t place) const {
-    return {reinterpret_cast<T*>(memory(place) + weight_words_), dim_};
+  Matrix<Word> rows(int64_t place, int64_t query) const {
+    return {rows_.data() + (place * queries_ + query) * terms_ * depth_ * stride_, stride_};
   }
 
-  // For one vector of keys.
-  void transpose_weights(Matrix<T> weights, Matrix<Word> to, int thread) const {
-    const Matrix<Word> staged{staging_.of(thread), kLanes<T>};
-    for (int64_t word = 0; word < words_; ++word) {
-      Vec<T> parts[kPerWord<Word>] = {};
-      for (int part = 0; part < kPerWord<Word>; ++part) {
-        const int64_t h = word * kPerWord<Word> + part;
-        if (h < heads_) parts[part] = load(weights[h]);
+  void add_part(int64_t place, int64_t query, Span part, Owner owner, Target target) const {
+    const int64_t first_row = target.terms.begin * depth_, depth = target.terms.size() * depth_;
+    const int32_t* keys = tiles_[place].tile.chosen[query].keys;
+    const Matrix<T> weights = tiles_[place].weights.of(query).at(first_row, 0);
+    const auto term = [heads = rows(place, query).at(first_row, 0)](int64_t i) { return heads[i]; };
+    for (int64_t next = part.begin; next < part.end;) {
+      const Word* own_weights[kKeys];
+      T* totals[kKeys];
+      int64_t count = 0;
+      // A small depth takes several passes. Their order at a key that is listed twice must not
+      // depend on which other keys this owner has.
+      const int64_t end = depth > kFewHeads ? part.end : std::min(part.end, next + kKeys);
+      for (; next < end && count < kKeys; ++next) {
+        own_weights[count] = reinterpret_cast<const Word*>(weights.data + next);
+        totals[count] = target.sums[keys[next]];
+        count += owner.of == 1 || owner.owns(keys[next]);
       }
-      store(staged[word], join_words<Word>(parts));
+      const auto weights_of = [&own_weights](int64_t j) { return own_weights[j]; };
+      const auto total = [&totals](int64_t j) { return totals[j]; };
+      depth > kFewHeads ? add_weighted_rows<Word>(count, depth, weights_of, weights.stride, term,
+                                                  target.columns, total)
+                        : add_few_weighted_rows<Word>(count, depth, weights_of, weights.stride,
+                                                      term, target.columns, total);
     }
-    transpose(staged, words_, kLanes<T>, to);
   }
 
-  int64_t heads_, dim_;
-  bool few_;
-  int64_t words_, slots_, weight_words_, place_words_;
-  Buffer<Word> places_;
-  Scratch<Word> staging_;
+  int64_t heads_, depth_, terms_, queries_, stride_;
+  Buffer<Prepared> tiles_;
+  Buffer<Word> rows_;  // [place][query][term][word of heads][channel]
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

@@ -1,62 +1,79 @@
-// Shares queries among threads so that the keys' gradient needs no locks, atomics or copies.
+// Shares tiles of queries among threads so that the keys' gradient needs no locks, atomics or
+// copies.
 //
 // While there is a stream for each thread, a thread takes a whole one. The others go in blocks.
-// The threads first share a block's queries, and each query leaves its terms in a *place*. Then
-// they share the keys, and each *owner* adds the terms of its own. Either way a key's terms are
-// added in the queries' order, so the bits do not depend on the number of threads.
+// The threads first share a block's tiles, and each tile leaves its terms in a *place*. Then they
+// share the keys, and each *owner* adds the terms of its own. Either way a key's terms are added in
+// the queries' order, so the bits do not depend on the number of threads.
 #pragma once
 
-#include "csrc/cpu/sparse/selection.h"
+#include "csrc/cpu/sparse/query_tile.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
-struct Place {
-  int64_t index, owners;
+struct Owner {
+  int64_t number, of;
+
+  // A hash, so that the keys near the diagonal, which most queries select, have many owners.
+  bool owns(int64_t key) const {
+    return static_cast<uint32_t>(key / 32) * 0x9e3779b9u * uint64_t(of) >> 32 == uint64_t(number);
+  }
 };
 
 class QuerySchedule {
  public:
-  // `place_bytes` is about what one query's terms take, or 0 if there is no gradient.
-  QuerySchedule(int64_t streams, int64_t queries, double place_bytes)
-      : streams_(streams), queries_(queries) {
+  // `query_bytes` is about what one query's terms take, or 0 if there is no gradient.
+  QuerySchedule(int64_t streams, int64_t queries, int64_t tile, double query_bytes)
+      : streams_(streams),
+        queries_(queries),
+        tile_(tile),
+        tiles_(ceil_div(queries, tile)),
+        has_gradient_(query_bytes > 0) {
     const int64_t threads = thread_count();
-    if (place_bytes == 0) return;
-    places = threads;
+    places = std::min(threads, streams * tiles_);
+    if (!has_gradient_) return;
     whole_ = streams >= 4 * threads ? streams : streams - streams % threads;
     const int64_t rest = streams - whole_;
     if (rest == 0) return;
     // Every owner reads every place, so a stream has few owners where several streams can run.
     together_ = ceil_div(rest, ceil_div(rest, std::max<int64_t>(threads / 4, 1)));
-    owners = threads / together_;
-    const auto per_thread = static_cast<int64_t>(std::clamp(0x1p21 / place_bytes, 2.0, 256.0));
-    block_ = clamp(per_thread * owners, 1, std::max<int64_t>(queries, 1));
+    owners_ = threads / together_;
+    const double per_thread =
+        std::clamp(0x1p21 / (query_bytes * tile), tile > 1 ? 1.0 : 2.0, 256.0);
+    block_ = clamp(static_cast<int64_t>(per_thread) * owners_, 1, std::max<int64_t>(tiles_, 1));
     places = std::max(whole_ > 0 ? threads : 0, together_ * block_);
   }
 
-  // Calls prepare(stream, query, place, thread), and later add(stream, place.index, owner).
+  // Calls prepare(stream, queries, place, thread), and later add(stream, place, owner).
   template <class Prepare, class Add>
   void run(Prepare prepare, Add add) const {
-    if (places == 0) return run_without_gradient(prepare);
+    if (!has_gradient_) return run_without_gradient(prepare);
     run_tasks(whole_, [&](int64_t stream, int thread) {
-      for (int64_t t = 0; t < queries_; ++t) {
-        if (t % 8 == 0) check_interrupt();
-        prepare(stream, t, Place{thread, 1}, thread);
-        add(stream, thread, 0);
+      for (int64_t tile = 0; tile < tiles_; ++tile) {
+        if (tile % 8 == 0) check_interrupt();
+        prepare(stream, queries_of(tile), thread, thread);
+        add(stream, thread, Owner{0, 1});
       }
     });
     run_in_blocks(prepare, add);
   }
 
-  int64_t places = 0, owners = 1;
+  int64_t places = 0;
 
  private:
-  // Neighbouring queries tend to select the same keys, so they stay together.
+  Span queries_of(int64_t tile) const {
+    return {tile * tile_, std::min(queries_, (tile + 1) * tile_)};
+  }
+
+  // Neighbouring queries tend to select the same keys, so they stay together. The last have the
+  // most, and go first.
   template <class Prepare>
   void run_without_gradient(Prepare prepare) const {
-    const int64_t rows = streams_ * queries_, run = clamp(rows / (16 * thread_count()), 1, 8);
-    run_tasks(ceil_div(rows, run), [&](int64_t task, int thread) {
-      for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) {
-        prepare(row / queries_, row % queries_, Place{}, thread);
+    const int64_t all = streams_ * tiles_;
+    const int64_t run = tile_ > 1 ? 1 : clamp(all / (16 * thread_count()), 1, 8);
+    run_tasks(ceil_div(all, run), [&](int64_t task, int thread) {
+      for (int64_t i = task * run; i < std::min(all, (task + 1) * run); ++i) {
+        prepare(i / tiles_, queries_of(tiles_ - 1 - i % tiles_), thread, thread);
       }
     });
   }
@@ -65,67 +82,24 @@ class QuerySchedule {
   void run_in_blocks(Prepare prepare, Add add) const {
     for (int64_t stream = whole_; stream < streams_; stream += together_) {
       const int64_t streams = std::min(together_, streams_ - stream);
-      for (int64_t first = 0; first < queries_; first += block_) {
-        const int64_t count = std::min(block_, queries_ - first);
+      for (int64_t first = 0; first < tiles_; first += block_) {
+        const int64_t count = std::min(block_, tiles_ - first);
         run_tasks(streams * count, [&](int64_t place, int thread) {
-          prepare(stream + place / count, first + place % count, Place{place, owners}, thread);
+          prepare(stream + place / count, queries_of(first + place % count), place, thread);
         });
-        run_tasks(streams * owners, [&](int64_t task, int) {
-          const int64_t i = task / owners;
-          for (int64_t t = 0; t < count; ++t) add(stream + i, i * count + t, task % owners);
+        run_tasks(streams * owners_, [&](int64_t task, int) {
+          const int64_t i = task / owners_;
+          for (int64_t tile = 0; tile < count; ++tile) {
+            add(stream + i, i * count + tile, Owner{task % owners_, owners_});
+          }
         });
       }
     }
   }
 
-  int64_t streams_, queries_, whole_ = 0, together_ = 1, block_ = 1;
-};
-
-// Some of a query's keys, and where each stands in its Selection.
-struct OwnedKeys {
-  const int64_t *keys, *positions;
-  int64_t size;
-};
-
-// Each place's keys, sorted by owner.
-class KeyOwners {
- public:
-  KeyOwners(const QuerySchedule& schedule, int64_t slots)
-      : slots_(slots),
-        stride_(round_up(2 * slots + schedule.owners + 2, 8)),
-        lists_{schedule.places, stride_} {}
-
-  void deal(Place place, const Selection& chosen) const {
-    int64_t *keys = &lists_[place.index * stride_], *positions = keys + slots_;
-    int64_t* starts = positions + slots_;
-    const int64_t size = chosen.size;
-    std::fill_n(starts, place.owners + 2, 0);
-    if (place.owners == 1) {
-      std::copy_n(chosen.keys, size, keys);
-      std::iota(positions, positions + size, 0);
-      starts[1] = size;
-      return;
-    }
-    // A hash, so that the keys near the diagonal, which most queries select, have many owners.
-    const auto owner = [owners = uint64_t(place.owners)](int64_t key) {
-      return static_cast<uint32_t>(key / 8) * 0x9e3779b9u * owners >> 32;
-    };
-    for (int64_t i = 0; i < size; ++i) ++starts[owner(chosen.keys[i]) + 2];
-    std::partial_sum(starts, starts + place.owners + 2, starts);
-    for (int64_t i = 0; i < size; ++i) {
-      const int64_t key = chosen.keys[i], at = starts[owner(key) + 1]++;
-      keys[at] = key, positions[at] = i;
-    }
-  }
-
-  OwnedKeys of(int64_t place, int64_t owner) const {
-    const int64_t *keys = &lists_[place * stride_], *start = keys + 2 * slots_ + owner;
-    return {keys + start[0], keys + slots_ + start[0], start[1] - start[0]};
-  }
-
- private:
-  int64_t slots_, stride_;
-  Buffer<int64_t> lists_;
+  int64_t streams_, queries_, tile_, tiles_;
+  bool has_gradient_;
+  int64_t whole_ = 0, together_ = 1, owners_ = 1, block_ = 1;
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

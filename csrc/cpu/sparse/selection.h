@@ -1,65 +1,119 @@
-// The operands of a product over selected keys.
+// The keys that a query sees, as a list, and the operands of products over such lists.
 #pragma once
 
-#include "csrc/cpu/tile/pack.h"
+#include "csrc/cpu/tile/listed_rows.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
-// The keys that a query sees, as a list without empty slots.
+// A list without empty slots.
 struct Selection {
-  int64_t *keys, *slots;
-  int64_t size = 0;
+  int32_t *keys, *slots;  // `slots` is optional
+  int64_t size;
+  KeyPlaces places;
 
-  // `memory` holds two values for each of the mask's columns.
-  Selection(const Mask& mask, int64_t b, int64_t t, int64_t* memory)
-      : keys(memory), slots(memory + mask.columns()) {
+  // `keys` and `slots` have room for each of the query's columns, and a vector more.
+  static Selection of(const Mask& mask, int64_t b, int64_t t, int32_t* keys, int32_t* slots) {
     const KeyList listed = mask.list(b, t);
-    const Span range = mask.indices ? Span{} : listed.seen;
-    for (; size < range.size(); ++size) keys[size] = slots[size] = range.begin + size;
-    for (int64_t slot = 0; slot < mask.slots; ++slot) {
-      keys[size] = listed.key(slot);
-      slots[size] = slot;
-      size += keys[size] >= 0;
-    }
+    Selection own{keys, slots, 0, listed.places};
+    if (!mask.indices) own.add(listed.seen, 0);
+    const int64_t count = mask.slots / mask.block_size;
+    if (listed.indices.dtype == Dtype::kInt32) own.add_blocks<int32_t>(listed, count);
+    if (listed.indices.dtype == Dtype::kInt64) own.add_blocks<int64_t>(listed, count);
+    if (listed.places.is_paged()) own.drop_keys_without_a_page();
+    return own;
   }
 
   // Each key as the `pool_size` tokens that it stands for.
-  Selection tokens(int64_t pool_size, int64_t* memory) const {
-    if (pool_size == 1) return *this;
-    Selection all = *this;
-    all.keys = memory, all.size = size * pool_size;
-    for (int64_t i = 0; i < size; ++i) {
-      std::iota(memory + i * pool_size, memory + (i + 1) * pool_size, keys[i] * pool_size);
-    }
+  Selection tokens(int64_t pool_size, int32_t* memory) const {
+    Selection all{memory, nullptr, 0, places};
+    for (int64_t i = 0; i < size; ++i) all.add({keys[i] * pool_size, (keys[i] + 1) * pool_size}, 0);
     return all;
+  }
+
+ private:
+  FULMEN_INLINE void add(Span run, int64_t first_slot) {
+    const auto numbers = Vec<uint32_t>(lane_numbers<int32_t>());
+    for (int64_t i = 0; i < run.size(); i += kLanes<int32_t>) {
+      store(keys + size + i, numbers + static_cast<uint32_t>(run.begin + i));
+      if (slots) store(slots + size + i, numbers + static_cast<uint32_t>(first_slot + i));
+    }
+    size += run.size();
+  }
+
+  template <class Index>
+  FULMEN_INLINE void add_blocks(const KeyList listed, int64_t count) {
+    const auto* numbers = reinterpret_cast<const Index*>(listed.indices.data);
+    const auto [block_size, start] = listed.blocks;
+    Selection own = *this;  // in registers
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t number = numbers[i * listed.indices.stride];
+      if (!listed.seen_blocks.contains(number)) continue;
+      if (block_size == 1) {
+        if (own.slots) own.slots[own.size] = static_cast<int32_t>(i);
+        own.keys[own.size++] = static_cast<int32_t>(start + number);
+      } else {
+        const Span run = listed.blocks.keys_of(number, listed.seen);
+        own.add(run, run.begin - start + (i - number) * block_size);
+      }
+    }
+    size = own.size;
+  }
+
+  // Only attention takes pages, and it has no `slots`.
+  void drop_keys_without_a_page() {
+    size =
+        std::remove_if(keys, keys + size, [&](int32_t key) { return !places.holds(key); }) - keys;
   }
 };
 
-// Rows of `dim` elements: some heads of one position, or one head of all positions.
-struct Rows {
-  MatrixView matrix;
-  int64_t count, dim;
+// Some heads of each of a tile's entries, in a [B,Sq,heads,dim] tensor.
+struct Heads {
+  const View& x;
+  int64_t batch, first_query;
+  Span heads;  // of the first entry
+  int64_t dim;
+  bool across_heads = false;  // as in the tile
+
+  int64_t query(int64_t entry) const { return across_heads ? first_query : first_query + entry; }
+  int64_t head(int64_t entry, int64_t h) const {
+    return heads.begin + (across_heads ? entry * heads.size() : 0) + h;
+  }
+  Row row(int64_t entry, int64_t h) const { return x.row(batch, query(entry), head(entry, h)); }
 };
 
-inline Rows heads_of(const View& x, int64_t b, int64_t t, Span heads, int64_t dim) {
-  return {{x.row(b, t, heads.begin).data, x.dtype, x.leading[2], x.stride}, heads.size(), dim};
-}
+// The head of the keys or the values that a tile's first entry uses.
+struct KeyHead {
+  const View& x;
+  int64_t head, dim;
+};
 
-inline Rows keys_of(const View& x, int64_t b, int64_t head, int64_t count, int64_t dim) {
-  return {{x.row(b, 0, head).data, x.dtype, x.leading[1], x.stride}, count, dim};
-}
+// A value for each entry of a tile, each of its `rows`, and each selected key.
+template <class T>
+struct SlotValues {
+  Matrix<T> values;
+  int64_t rows;
 
-// A value for each head and selected key.
+  Matrix<T> of(int64_t query) const { return values.at(query * rows, 0); }
+  SlotValues from_row(int64_t row) const { return {values.at(row, 0), rows}; }
+};
+
+// Room for those of so many tiles.
 template <class T>
 class PerSlot {
  public:
-  PerSlot(int64_t heads, int64_t slots)
-      : stride_(round_up(slots, 64) + 16), scratch_(heads, stride_) {}
-  Matrix<T> of(int thread) const { return {scratch_.of(thread), stride_}; }
+  PerSlot(int64_t tiles, int64_t queries, int64_t rows, int64_t slots)
+      : queries_(queries),
+        rows_(rows),
+        stride_(round_up(slots, 32) + 16),
+        values_{tiles, queries, rows, stride_} {}
+
+  SlotValues<T> of(int64_t tile) const {
+    return {{values_.data() + tile * queries_ * rows_ * stride_, stride_}, rows_};
+  }
 
  private:
-  int64_t stride_;
-  Scratch<T> scratch_;
+  int64_t queries_, rows_, stride_;
+  Buffer<T> values_;
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

@@ -52,7 +52,8 @@ class IndexerDriver {
         block.first_query = t;
         block.queries = std::min<int64_t>(block_.queries, p_.queries - t);
         block.bands = ceil_div(block.queries, kBand);
-        if (!p_.key_range) block.keys = round_up(p_.visible(0, t + block.queries - 1).end, kBand);
+        if (!p_.has_own_ranges())
+          block.keys = round_up(p_.visible(0, t + block.queries - 1).end, kBand);
         run_block(block);
       }
     }

@@ -23,9 +23,9 @@ FULMEN_DEVICE Rank<T> rank_of(T score) {
 
 constexpr int kTopkSharedBytes = kReduceBytes + (kThreads + 2) * sizeof(int);
 
-// The best `topk` of more candidates than that.
-template <class T, class Score>
-FULMEN_DEVICE void select_topk(Score score, Span seen, int64_t topk, int32_t* out) {
+// The best `topk` of more candidates than that. A rank of 0 marks what is no candidate.
+template <class T, class RankOf>
+FULMEN_DEVICE void select_topk(RankOf rank_at, Span seen, int64_t topk, int32_t* out) {
   static_assert(kThreads == 256, "a thread for each value of a byte");
   if (topk == 0) return;
 
@@ -39,7 +39,7 @@ FULMEN_DEVICE void select_topk(Score score, Span seen, int64_t topk, int32_t* ou
     histogram[digit] = 0;
     sync_block();
     for_each_in_block(seen, [&](int64_t s) {
-      const Rank<T> rank = rank_of(score(s));
+      const Rank<T> rank = rank_at(s);
       if ((rank & known) == threshold) atomic_add(histogram + (rank >> shift & 255), 1);
     });
     sync_block();
@@ -58,7 +58,7 @@ FULMEN_DEVICE void select_topk(Score score, Span seen, int64_t topk, int32_t* ou
   int64_t earlier = 0;
   for (int64_t first = seen.begin; first < seen.end; first += kThreads) {
     const int64_t s = first + thread_index();
-    const Rank<T> rank = s < seen.end ? rank_of(score(s)) : 0;
+    const Rank<T> rank = s < seen.end ? rank_at(s) : 0;
     const bool is_above = rank > threshold, is_tie = rank == threshold;
     const Scan scan = scan_block(int64_t{is_tie} << 32 | is_above);
     const int64_t before = earlier + scan.before, ties = before >> 32;

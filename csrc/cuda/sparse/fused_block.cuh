@@ -164,7 +164,8 @@ struct FusedBlock {
       return thread_index() < S::kKeys && slot < end ? index_in(slot) : Index{};
     };
     const auto publish = [&](int tile, Index index) {
-      if (thread_index() < S::kKeys) key_list(tile)[thread_index()] = key_of(index);
+      if (thread_index() < S::kKeys)
+        key_list(tile)[thread_index()] = key_of(index, begin + tile * S::kKeys + thread_index());
     };
     const auto gather = [&](int tile) {
       if (tile < tiles) {
@@ -205,7 +206,8 @@ struct FusedBlock {
     return reinterpret_cast<int*>(shared_memory() + S::kKeysAt) + tile % 3 * S::kKeys;
   }
 
-  // The end of the slots in use, and then the query's range, for which there are no registers.
+  // The end of the slots in use, then the query's range and the start of its blocks, for which
+  // there are no registers.
   FULMEN_DEVICE static int* found() { return key_list(0) + 3 * S::kKeys; }
 
   // As it is loaded. Any arithmetic on it would wait for the load.
@@ -214,13 +216,17 @@ struct FusedBlock {
   };
 
   FULMEN_DEVICE Index index_in(int slot) const {
-    const int* words = reinterpret_cast<const int*>(p.indices.row(b, t).from(slot).data);
+    const int listed = p.block_size == 1 ? slot : slot / static_cast<int>(p.block_size);
+    const int* words = reinterpret_cast<const int*>(p.indices.row(b, t).from(listed).data);
     return {words[0], p.indices.dtype == Dtype::kInt64 ? words[1] : 0};
   }
 
-  FULMEN_DEVICE int key_of(Index index) const {
-    const int* seen = found() + 1;
-    return index.high == 0 && index.low >= seen[0] && index.low < seen[1] ? index.low : -1;
+  FULMEN_DEVICE int key_of(Index index, int slot) const {
+    const int *seen = found() + 1, size = static_cast<int>(p.block_size);
+    const int64_t key = int64_t{index.low} * size + (size == 1 ? 0 : slot % size) + found()[3];
+    return index.high == 0 && index.low >= 0 && key >= seen[0] && key < seen[1]
+               ? static_cast<int>(key)
+               : -1;
   }
 
   // Early causal queries have few keys, and then many empty slots.
@@ -228,10 +234,11 @@ struct FusedBlock {
     if (thread_index() == 0) {
       const Span seen = p.visible(b, t);
       found()[0] = begin, found()[1] = seen.begin, found()[2] = seen.end;
+      found()[3] = p.blocks(b, t).start;
     }
     sync_block();
     int slot = end - 1 - thread_index();
-    while (slot >= begin && key_of(index_in(slot)) < 0) slot -= S::kBlockThreads;
+    while (slot >= begin && key_of(index_in(slot), slot) < 0) slot -= S::kBlockThreads;
     slot = reduce_lanes<32>(slot, Larger{});
     if (lane_index() == 0) atomic_max(found(), slot + 1);
     sync_block();

@@ -31,7 +31,7 @@ struct FusedShape {
   static constexpr int kWeightsAt = kStagesAt + Stages * kStageBytes;
   static constexpr int kPerHeadAt = kWeightsAt + 2 * Heads * kWeightColumns;
   static constexpr int kKeysAt = kPerHeadAt + 4 * Heads * (kKeyParts + 1);
-  static constexpr int kSharedBytes = kKeysAt + 4 * (3 * Keys + 3);
+  static constexpr int kSharedBytes = kKeysAt + 4 * (3 * Keys + 4);
 
   static int64_t blocks_for_a_query(const AttentionParams& p) {
     return p.kv_heads * ceil_div(p.group(), Heads);
@@ -77,7 +77,7 @@ bool with_fused_shape(std::tuple<Shapes...>, const AttentionParams& p, const Dev
                       Body body) {
   const bool has_work = p.batch * p.queries * p.heads > 0 && p.keys > 0 && p.slots > 0;
   const bool is_small = p.keys <= INT32_MAX && p.slots <= 1 << 30;
-  if (!has_work || !is_small || size_of(p.q.dtype) != 2) return false;
+  if (!has_work || !is_small || p.page_table || size_of(p.q.dtype) != 2) return false;
   if (!has_aligned_rows(p.q) || !has_aligned_rows(p.k)) return false;
   const auto run = [&](auto shape) {
     p.q.dtype == Dtype::kFloat16 ? body(Half{}, shape) : body(BFloat16{}, shape);

@@ -137,11 +137,28 @@ struct GatherOperands {
     const View &h = sides.heads, &k = sides.table;
     heads = {h.row(b, t, tile.kv_head * sides.group()).data, h.dtype, h.leading[2], h.stride};
     table = {k.row(b, 0, tile.kv_head).data, k.dtype, k.leading[1], k.stride};
+    if (!listed.places.is_paged()) return;
+    int64_t unit = k.leading[1];
+    for (int64_t rest = k.leading[0]; rest != 0;) {
+      const int64_t next = unit % rest;
+      unit = rest, rest = next;
+    }
+    table = {k.row(0, 0, tile.kv_head).data, k.dtype, unit, k.stride};
+    if (unit > 0) rows_per_page = k.leading[0] / unit, rows_per_key = k.leading[1] / unit;
+  }
+
+  // The row of `table` that holds a slot's key, or -1.
+  FULMEN_DEVICE int64_t row_of(const QueryBlock& block, int64_t slot) const {
+    const int64_t key = block.key(listed, slot);
+    if (key < 0 || !listed.places.is_paged()) return key;
+    const KeyPlaces::Place place = listed.places.of(key);
+    return place.outer * rows_per_page + place.inner * rows_per_key;
   }
 
   KeyList listed;
-  int64_t first_pair;  // of the group, in a [row][head][slot] array
-  MatrixView heads, table;
+  int64_t first_pair;       // of the group, in a [row][head][slot] array
+  MatrixView heads, table;  // a pool's rows step by what divides the strides of both pages and keys
+  int64_t rows_per_page = 0, rows_per_key = 0;
 };
 
 // products[row][head][slot] = heads[head] · table[key], or 0 for an empty slot.
@@ -155,7 +172,7 @@ gathered_qk(const QueryBlock block, const Sides sides, Accumulator<E>* products)
       [&](auto left, auto right, int64_t d) {
         load_tile<kThreads>(left, x.heads.at(tile.first_row, d), tile.row_count, sides.dim - d);
         gather_tile(right, x.table.at(0, d), sides.dim - d,
-                    [&](int i) { return block.key(x.listed, tile.first_column + i); });
+                    [&](int i) { return x.row_of(block, tile.first_column + i); });
       },
       [&](int64_t head, int64_t slot, auto sum) {
         products[x.first_pair + head * block.padded_slots + slot] = sum;
@@ -187,7 +204,7 @@ gathered_pv(const QueryBlock block, const Sides sides, const Weights<E> weights)
         load_aligned<kThreads>(left, rows + slot, block.padded_slots, tile.row_count,
                                block.slots - slot);
         gather_tile(right, x.table.at(0, tile.first_column), tile.column_count,
-                    [&](int i) { return block.key(x.listed, slot + i); });
+                    [&](int i) { return x.row_of(block, slot + i); });
       },
       [&](int64_t head, int64_t d, auto sum) { write(x.heads.row(head), d, sum * factor); });
 }

@@ -81,7 +81,8 @@ void Gathered<E>::scatter(const QueryBlock& block, const Sides& sides, Weights<E
   if (per_slot == nullptr || blocks == 0) return;
   // A power of two. Every owner reads every index, so few terms get few owners.
   int owners = 1;
-  while (owners < 512 && owners < block.mask.keys && owners * 1024 < blocks * sides.dim / 8) owners *= 2;
+  while (owners < 512 && owners < block.mask.keys && owners * 1024 < blocks * sides.dim / 8)
+    owners *= 2;
   launch(add_in_order<T>, owners, kThreads, kOwnerBytes, block, int64_t{sides.kv_heads} * sides.dim,
          per_slot, sums);
 }

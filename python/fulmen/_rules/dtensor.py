@@ -14,7 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._library import ops
-from .._ranges import count_nonempty_rows
+from .._ranges import count_nonempty_rows, divided_by_rows
 from .arguments import by_name, library
 
 Labels = dict[str, str]  # one letter for each leading dimension of an argument; "." is unlabelled
@@ -113,9 +113,11 @@ def register(packet: OpOverloadPacket, rule: Callable[..., Sequence[Tensor]]) ->
 
 # b is the batch, t the query, and h attention's head.
 ROWS: Labels = {
-    **dict.fromkeys(["q", "w", "indices", "key_range", "target"], "bt"),
+    **dict.fromkeys(
+        ["q", "w", "indices", "key_range", "block_start", "target", "row_weight"], "bt"
+    ),
     **dict.fromkeys(["grad", "dq", "dw", "grad_dq", "grad_dw", "grad_softmax"], "bt"),
-    **dict.fromkeys(["k", "dk", "grad_dk"], "b"),
+    **dict.fromkeys(["k", "dk", "grad_dk", "seqused_k"], "b"),
     **dict.fromkeys(["attn_q", "out", "grad_out"], "bth"),
     **dict.fromkeys(["attn_k", "v"], "b.h"),
     **dict.fromkeys(["attn_lse", "grad_lse", "lse"], "bht"),
@@ -149,13 +151,17 @@ def by_rows(*results: str, sums: bool = True) -> Callable[..., Sequence[Tensor]]
         # These have one dimension fewer in some calls.
         short = {"key_range": "t", "lse": "bt"}
         labels = ROWS | {k: v for k, v in short.items() if getattr(given.get(k), "ndim", 0) == 2}
+        labels |= {"block_start": "t"} if getattr(given.get("block_start"), "ndim", 0) == 1 else {}
         labels |= {"q": "bth", "k": "b.h"} if "v" in given else {}
         operands = attention_operands(given)
         # One key head serves every rank.
         shared = {"b.h": "b"} if operands and operands[1].shape[2:3] == (1,) else {}
         labels = {name: shared.get(own, own) for name, own in labels.items()}
-        # A causal shard would not know where its rows stand.
-        call = ShardedCall(op, given, labels, "bh" if given.get("causal") else "bth")
+        # A causal shard would not know where its rows stand, and any query may need any page.
+        shardable = (
+            "h" if given.get("page_table") is not None else "bh" if given.get("causal") else "bth"
+        )
+        call = ShardedCall(op, given, labels, shardable)
         if "attn_q" in given and "h" in call.sharded:
             share_teacher(call)
         local = mean_over_all_rows(call) if given.get("reduction") == "mean" else call.run()
@@ -181,14 +187,14 @@ def share_teacher(call: ShardedCall) -> None:
 
 def mean_over_all_rows(call: ShardedCall) -> list[Tensor]:
     a = call.local
-    mask = a["indices"], a["key_range"], a["causal"]
-    own = count_nonempty_rows(a["q"], a["k"].shape[1], *mask).double()
-    count = call.total(own, own, "").to_local().clamp_min(1)
+    names = "indices", "key_range", "causal", "block_size", "block_start", "row_weight"
+    own = count_nonempty_rows(a["q"], a["k"].shape[1], *(a[name] for name in names)).double()
+    count = call.total(own, own, "").to_local()
     a["reduction"] = "sum"
     if "grad" in a:
-        a["grad"] = a["grad"] / count
+        a["grad"] = divided_by_rows(a["grad"], count)
         return call.run()
-    return [(result / count).to(result.dtype) for result in call.run()]
+    return [divided_by_rows(result, count) for result in call.run()]
 
 
 def product(op: OpOverload, given: dict[str, Any]) -> Sequence[Tensor]:

@@ -17,8 +17,9 @@ def register_per_pair(packet: OpOverloadPacket, per_pair: Callable[[Arguments], 
     def formula(*shapes: Any, out_shape: Any) -> int:
         a = by_name(packet, shapes)
         (batch, queries), keys = a["q"][:2], a["k"][1]
-        pairs = queries * (keys if a["indices"] is None else a["indices"][2])
-        if a["causal"] and a["indices"] is None:
+        keys = keys if a["page_table"] is None else keys * a["page_table"][1]
+        pairs = queries * (keys if a["indices"] is None else a["indices"][2] * a["block_size"])
+        if a["causal"] and a["indices"] is None and a["seqused_k"] is None:
             rows = torch.sym_min(queries, keys)
             pairs = rows * keys - rows * (rows - 1) // 2
         return batch * pairs * per_pair(a)

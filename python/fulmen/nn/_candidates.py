@@ -64,7 +64,10 @@ class Pools(Candidates):
 
 
 class Blocks(Candidates):
-    """Blocks of keys, each of which scores its best key. The loss is token by token."""
+    """Blocks of keys, each of which scores its best key. The loss is token by token.
+
+    A query's blocks begin at its `start`, or else at key 0.
+    """
 
     def __init__(
         self,
@@ -73,16 +76,19 @@ class Blocks(Candidates):
         keys: int,
         size: int,
         *,
+        start: Tensor | None = None,
         relu: bool = True,
     ) -> None:
         super().__init__(key_range, max_keys, relu=relu)
-        self.keys, self.size = keys, size
+        self.keys, self.size, self.start = keys, size, start
         self.topk_options["block_size"] = size
+        if start is not None:
+            self.topk_options["block_start"] = start
 
     def most_seen(self, keys: int) -> int:
         return (keys + self.size - 1) // self.size
 
     def attended(self, selected: Tensor) -> Mask:
-        return Mask(self.key_range, selected, self.size, self.keys)
+        return Mask(self.key_range, selected, self.size, self.start, self.keys)
 
     scored = attended

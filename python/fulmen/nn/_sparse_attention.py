@@ -181,9 +181,10 @@ class SparseAttention(nn.Module):
     ) -> tuple[Candidates, int]:
         """And how many of them to select."""
         size, (topk, first, last) = self._settings.block_size, self._settings.in_blocks()
-        among = (
-            Blocks(key_range, max_keys, keys, size) if size > 1 else Candidates(key_range, max_keys)
-        )
+        among = Candidates(key_range, max_keys)
+        if size > 1:  # from a range's own start, so that packing and padding change no selection
+            start = None if key_range is None else key_range[..., 0].clamp_min(0)
+            among = Blocks(key_range, max_keys, keys, size, start=start)
         among.topk_options.update(keep_first=first, keep_last=last)
         return among, topk
 

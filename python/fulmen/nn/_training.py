@@ -71,7 +71,5 @@ def recall_sum(
         assert isinstance(teacher.head_group, str)
         mass = all_reduced(mass, teacher.head_group)
     start, end = replicated_like(mass, ranges).clamp(0, k.shape[1]).unbind(-1)
-    size = selected.block_size
-    blocks = torch.where(end > start, (end + size - 1) // size - start // size, 0)
-    chose = (blocks > selected.indices.shape[2]).expand_as(mass[0])
+    chose = (end - start > selected.indices.shape[2] * selected.block_size).expand_as(mass[0])
     return torch.where(chose, mass[0] / mass[1], 0).sum(), chose.sum()

@@ -1,0 +1,197 @@
+// The two products between a tile's heads and the keys that each of its queries selected.
+#pragma once
+
+#include "csrc/cpu/sparse/query_tile.h"
+
+namespace fulmen::cpu::FULMEN_ISA {
+
+// Calls body(Word{}) with the word for so many heads on a key head. Few heads take single values,
+// since pairing a query's keys for the dot-product instruction would cost more than it saves.
+template <class T, class Body>
+void with_listed_word(Dtype dtype, int64_t heads, Body body) {
+  heads <= kFewHeads ? body(T{}) : with_word<T>(dtype, body);
+}
+
+template <class Word>
+class SelectedProducts {
+  using T = Accumulator<Word>;
+  static constexpr int64_t kKeys = 64;  // in one product
+
+ public:
+  // For at most so many entries and heads in each, of at most that size.
+  SelectedProducts(TileShape shape, int64_t entries, int64_t heads, int64_t dim)
+      : has_few_heads_(heads <= kFewHeads),
+        width_(round_up(dim, kLanes<T>)),
+        per_head_(entries * heads, width_),
+        keys_(std::max(kKeys, int64_t{1} << shape.chunk_bits), spaced(width_)),
+        paired_weights_(kPerWord<Word> == 2 ? heads : 0, kKeys) {}
+
+  // out[query][head][i] = heads[query][head] · table[the query's i-th key]
+  void qk(const QueryTile& tile, Heads heads, KeyHead table, SlotValues<T> out, int thread) const {
+    const int64_t count = heads.heads.size(), words = padded_words<Word>(table.dim);
+    const SlotValues<Word> left{{reinterpret_cast<Word*>(per_head_.of(thread)), words}, count};
+    for (int64_t i = 0; i < tile.count; ++i) {
+      for (int64_t h = 0; h < count && tile.list(i).size > 0; ++h) {
+        if (i + 2 < tile.count) prefetch_row(heads.row(i + 2, h), heads.dim);
+        read_padded(heads.row(i, h), heads.dim, left.of(i)[h]);
+      }
+    }
+    walk<false>(
+        tile, table, thread,
+        [=](const Visit& next) {
+          prefetch(left.of(next.query).data, count * words);
+          prefetch_part(out.of(next.query), count, next);
+        },
+        [=](int64_t i, Span part, auto key) {
+          dot_rows<Word>(count, part.size(), words, left.of(i), key, out.of(i).at(0, part.begin));
+        });
+  }
+
+  // out[query][head] = Σ_i weights[query][head][i] · table[the query's i-th key]
+  void pv(const QueryTile& tile, SlotValues<T> weights, KeyHead table, Heads out,
+          int thread) const {
+    const int64_t count = out.heads.size(), width = round_up(table.dim, kLanes<T>);
+    const SlotValues<T> sums{{per_head_.of(thread), width}, count};
+    fill(sums.values.data, tile.count * count * width, T{});
+    walk<kPerWord<Word> == 2>(
+        tile, table, thread,
+        [=](const Visit& next) {
+          prefetch(sums.of(next.query).data, count * width);
+          prefetch_part(weights.of(next.query), count, next);
+        },
+        [&](int64_t i, Span part, auto key) {
+          const Matrix<Word> own =
+              as_words(weights.of(i).at(0, part.begin), count, part.size(), thread);
+          add_weighted_rows<Word>(
+              count, words_for<Word>(part.size()), [own](int64_t h) { return own[h]; }, 1, key,
+              {0, width}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
+        });
+    for (int64_t i = 0; i < tile.count; ++i) {
+      for (int64_t h = 0; h < count; ++h) write_row(sums.of(i)[h], out.dim, out.row(i, h));
+    }
+  }
+
+ private:
+  // Rows at a multiple of 512 bytes from each other would share a few of the cache's sets.
+  static int64_t spaced(int64_t words) { return words + 64 / sizeof(Word); }
+
+  Matrix<Word> as_words(Matrix<T> weights, int64_t heads, int64_t count, int thread) const {
+    if constexpr (kPerWord<Word> == 1) {
+      return weights;
+    } else {
+      const Matrix<Word> paired{paired_weights_.of(thread), kKeys};
+      for (int64_t h = 0; h < heads; ++h) {
+        read_words({reinterpret_cast<char*>(weights[h]), Dtype::kFloat32, 1}, count, paired[h]);
+      }
+      return paired;
+    }
+  }
+
+  // Calls body(query, a part of its list, a function to the part's j-th row), in each list's order.
+  // A row is a key, or if `Paired` two neighbours in the list.
+  template <bool Paired, class Prefetch, class Body>
+  void walk(const QueryTile& tile, KeyHead table, int thread, Prefetch prefetch_visit,
+            Body body) const {
+    if constexpr (kPerWord<Word> == 1) {
+      if (tile.visits) return sweep(tile, table, thread, prefetch_visit, body);
+    }
+    const int64_t together = tile.across_heads ? tile.count : 1;
+    for (int64_t i = 0; i < tile.count; i += together) {
+      if (i % 8 == 7) check_interrupt();
+      gather<Paired>(tile.list(i), table, together, thread,
+                     [&](int64_t head, Span part, auto row) { body(i + head, part, row); });
+    }
+  }
+
+  template <class Prefetch, class Body>
+  void sweep(const QueryTile& tile, KeyHead table, int thread, Prefetch prefetch_visit,
+             Body body) const {
+    const KeyPlaces places = tile.chosen->places;
+    const auto source = [&](int64_t key) { return places.row(table.x, key, table.head); };
+    const Matrix<Word> chunk{keys_.of(thread), padded_words<Word>(table.dim)};
+    for (const Visit* visit = tile.visits; visit < tile.visits_end;) {
+      check_interrupt();
+      const int64_t number = visit->chunk;
+      const Span keys = tile.keys_of(number);
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        prefetch_row(source(std::min(key + kRowsAhead, keys.end - 1)), table.dim);
+        read_padded(source(key), table.dim, chunk[key - keys.begin]);
+      }
+      // The next chunk comes from memory meanwhile, a key for each visit.
+      Span upcoming = tile.keys_of(number + 1);
+      for (; visit < tile.visits_end && visit->chunk == number; ++visit) {
+        if (visit + kVisitsAhead < tile.visits_end) {
+          const Visit& next = visit[kVisitsAhead];
+          prefetch_part(Matrix<int32_t>{tile.chosen[next.query].keys, 0}, 1, next);
+          prefetch_visit(next);
+        }
+        if (!upcoming.empty()) prefetch_row(source(upcoming.begin++), table.dim);
+        for (int64_t first = visit->begin; first < visit->end; first += 2 * kKeys) {
+          const int32_t* own = tile.chosen[visit->query].keys + first;
+          body(visit->query, Span{first, std::min<int64_t>(visit->end, first + 2 * kKeys)},
+               [=](int64_t j) -> const Word* { return chunk[own[j] - keys.begin]; });
+        }
+      }
+    }
+  }
+
+  // Neighbouring key heads go through the list together, as they are neighbours in memory too.
+  template <bool Paired, class Body>
+  void gather(const Selection& chosen, KeyHead table, int64_t key_heads, int thread,
+              Body body) const {
+    const View& x = table.x;
+    // Rows that lie pages apart share the L1 cache's sets, so only a few fit.
+    const int64_t bytes = size_of(x.dtype), few = x.leading[1] * bytes >= 2048 ? 8 : kKeys / 2;
+    const int64_t step = has_few_heads_ ? few : kKeys * (Paired ? 2 : 1);
+    char *first_rows[2 * kKeys], *second_rows[2 * kKeys], **rows = first_rows,
+                                                          **upcoming = second_rows;
+    const auto locate = [&](int64_t first) {
+      const int64_t count = clamp(chosen.size - first, 0, step);
+      const int32_t* keys = chosen.keys + first;
+      if (chosen.places.is_paged()) {
+        for (int64_t j = 0; j < count; ++j)
+          upcoming[j] = chosen.places.row(x, keys[j], table.head).data;
+      } else {
+        char* origin = x.row(chosen.places.sequence, 0, table.head).data;
+        for (int64_t j = 0, stride = x.leading[1] * bytes; j < count; ++j)
+          upcoming[j] = origin + keys[j] * stride;
+      }
+      return count;
+    };
+    const bool in_place = !Paired && is_whole_vectors<Word>(x.row(), table.dim);
+    const Matrix<Word> staged{keys_.of(thread), spaced(round_up(table.dim, kLanes<T>))};
+    for (int64_t first = 0, count = locate(0); count > 0; first += step) {
+      std::swap(rows, upcoming);
+      const int64_t next = locate(first + count);
+      for (int64_t head = 0; head < key_heads; ++head) {
+        const int64_t offset = head * x.leading[2] * bytes;
+        const auto source = [&](int64_t j) { return Row{rows[j] + offset, x.dtype, x.stride}; };
+        const auto later = [&](int64_t j) { return (j < next ? upcoming[j] : rows[0]) + offset; };
+        const Word *words[kKeys], *ahead[kKeys];
+        for (int64_t j = 0; j < (Paired ? words_for<Word>(count) : count); ++j) {
+          words[j] = in_place ? reinterpret_cast<const Word*>(source(j).data) : staged[j];
+          ahead[j] = in_place ? reinterpret_cast<const Word*>(later(j)) : staged[j];
+          if (in_place) continue;
+          if (Paired) {
+            read_across(source, 2 * j, count, table.dim, staged[j]);
+          } else {
+            prefetch_row({later(j), x.dtype, x.stride}, table.dim);
+            read_padded(source(j), table.dim, staged[j]);
+          }
+        }
+        for (int64_t j = count; !Paired && j % kListedColumns != 0; ++j) ahead[j] = ahead[0];
+        const Span part{first, first + count};
+        has_few_heads_ ? body(head, part, StreamedRows<Word>{words, ahead})
+                       : body(head, part, [&words](int64_t j) { return words[j]; });
+      }
+      count = next;
+    }
+  }
+
+  bool has_few_heads_;
+  int64_t width_;
+  Scratch<T> per_head_;  // q as words, or the sums
+  Scratch<Word> keys_, paired_weights_;
+};
+
+}  // namespace fulmen::cpu::FULMEN_ISA

@@ -1,0 +1,190 @@
+// Products with rows that lie anywhere in memory. The vectors run along those rows, so nothing is
+// transposed, and a row that a tensor already holds as words is not even copied.
+#pragma once
+
+#include "csrc/cpu/tile/pack.h"
+
+namespace fulmen::cpu::FULMEN_ISA {
+
+// A register tile is so many rows by kListedColumns vectors.
+constexpr int kListedRows = FULMEN_VECTOR_BYTES == 64 ? 6 : 3, kListedColumns = 4;
+
+// Calls body(first row, integral_constant of the height). A last tile of one row is avoided, as it
+// would leave the multipliers waiting on their own results.
+template <int Height = kListedRows, class Body>
+FULMEN_INLINE void for_each_row_tile(int64_t rows, Body body, int64_t first = 0) {
+  for (; rows - first >= Height && (Height <= 2 || rows - first != Height + 1); first += Height) {
+    body(first, std::integral_constant<int, Height>{});
+  }
+  if constexpr (Height > 1) {
+    if (first < rows) for_each_row_tile<Height - 1>(rows, body, first);
+  }
+}
+
+// Rows that come from memory, each with the row to ask for while it is used. Requests in one burst
+// would wait for each other, and nothing would be computed meanwhile.
+template <class Word>
+struct StreamedRows {
+  const Word *const *rows, *const *upcoming;
+
+  const Word* operator()(int64_t i) const { return rows[i]; }
+};
+
+template <class Rows>
+FULMEN_INLINE void prefetch_upcoming(const Rows&, int64_t, int64_t) {}
+
+template <class Word>
+FULMEN_INLINE void prefetch_upcoming(const StreamedRows<Word>& rows, int64_t i, int64_t column) {
+  __builtin_prefetch(rows.upcoming[i] + column);
+}
+
+// out[r][i] = left[r] · right(i), over `words` in whole vectors. `out` must have room for `count`
+// rounded up to kListedColumns.
+template <class Word, class Right>
+void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Right right,
+              Matrix<Accumulator<Word>> out) {
+  constexpr int kLinesPerStep = kListedColumns * FULMEN_VECTOR_BYTES / 64;
+  for (int64_t i = 0; i < count; i += kListedColumns) {
+    const Word* others[kListedColumns];
+    FULMEN_UNROLL
+    for (int c = 0; c < kListedColumns; ++c) others[c] = right(std::min(i + c, count - 1));
+    for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
+      constexpr int kRows = decltype(height)::value;
+      Vec<Accumulator<Word>> sums[kRows][kListedColumns] = {};
+      for (int64_t d = 0; d < words; d += kLanes<Word>) {
+        Vec<Word> factors[kRows];
+        FULMEN_UNROLL
+        for (int r = 0; r < kRows; ++r) factors[r] = load(left[first + r] + d);
+        FULMEN_UNROLL
+        for (int c = 0; c < kListedColumns; ++c) {
+          // Each line is asked for once: the steps that share it take turns among the rows.
+          if (c < kLinesPerStep && first == 0) {
+            const int turn = d / kLanes<Word> * kLinesPerStep % kListedColumns;
+            prefetch_upcoming(right, i + turn + c, d);
+          }
+          const Vec<Word> other = in_register(load(others[c] + d));
+          FULMEN_UNROLL
+          for (int r = 0; r < kRows; ++r) sums[r][c] = multiply_add(factors[r], other, sums[r][c]);
+        }
+      }
+      FULMEN_UNROLL
+      for (int r = 0; r < kRows; ++r) store_four_sums(out[first + r] + i, sums[r]);
+    });
+  }
+}
+
+// Calls body(first column, integral_constant of the vectors) for `columns` of whole vectors.
+template <class Word, class Body>
+FULMEN_INLINE void for_each_column_tile(Span columns, Body body) {
+  int64_t column = columns.begin;
+  for (; column + kListedColumns * kLanes<Word> <= columns.end;
+       column += kListedColumns * kLanes<Word>) {
+    body(column, std::integral_constant<int, kListedColumns>{});
+  }
+  for (; column < columns.end; column += kLanes<Word>)
+    body(column, std::integral_constant<int, 1>{});
+}
+
+template <class Word>
+FULMEN_INLINE Vec<Word> splat_at(const Word* from) {
+  Word word;
+  std::memcpy(&word, from, sizeof word);
+  return splat(word);
+}
+
+// total(r) += Σ_i weights(r)[i · step] · term(i), for i < depth, in `columns` of whole vectors. A
+// total that is listed twice is added to twice. The totals stay in registers.
+template <class Word, class Weights, class Terms, class Totals>
+void add_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step, Terms term,
+                       Span columns, Totals total) {
+  constexpr int kWidth = kLanes<Word>;
+  for_each_column_tile<Word>(
+      columns, [&](int64_t column, auto vectors) __attribute__((always_inline)) {
+        for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
+          constexpr int kRows = decltype(height)::value, kVectors = decltype(vectors)::value;
+          Vec<Accumulator<Word>> sums[kRows][kVectors] = {};
+          const Word* own_weights[kRows];
+          FULMEN_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            own_weights[r] = weights(first + r);
+            FULMEN_UNROLL
+            for (int d = 0; d < kVectors * kWidth; d += 64 / sizeof(Word)) {
+              __builtin_prefetch(total(first + r) + column + d, 1);
+            }
+          }
+          for (int64_t i = 0, at = 0; i < depth; ++i, at += step) {
+            Vec<Word> factors[kRows];
+            FULMEN_UNROLL
+            for (int r = 0; r < kRows; ++r) factors[r] = splat_at(own_weights[r] + at);
+            const Word* row = term(i) + column;
+            FULMEN_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+              if (v * FULMEN_VECTOR_BYTES % 64 == 0)
+                prefetch_upcoming(term, i, column + v * kWidth);
+              const Vec<Word> values = in_register(load(row + v * kWidth));
+              FULMEN_UNROLL
+              for (int r = 0; r < kRows; ++r)
+                sums[r][v] = multiply_add(factors[r], values, sums[r][v]);
+            }
+          }
+          FULMEN_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            auto* to = total(first + r) + column;
+            FULMEN_UNROLL
+            for (int v = 0; v < kVectors; ++v)
+              store(to + v * kWidth, load(to + v * kWidth) + sums[r][v]);
+          }
+        });
+      });
+}
+
+// The same for a small depth, where the terms stay in registers instead.
+template <class Word, class Weights, class Terms, class Totals>
+void add_few_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step, Terms term,
+                           Span columns, Totals total) {
+  constexpr int kWidth = kLanes<Word>;
+  for_each_column_tile<Word>(
+      columns, [&](int64_t column, auto vectors) __attribute__((always_inline)) {
+        for_each_row_tile(depth, [&](int64_t first, auto height) __attribute__((always_inline)) {
+          constexpr int kDepth = decltype(height)::value, kVectors = decltype(vectors)::value;
+          Vec<Word> terms[kDepth][kVectors];
+          FULMEN_UNROLL
+          for (int i = 0; i < kDepth * kVectors; ++i) {
+            terms[i / kVectors][i % kVectors] =
+                load(term(first + i / kVectors) + column + i % kVectors * kWidth);
+          }
+          for (int64_t r = 0; r < rows; ++r) {
+            auto* to = total(r) + column;
+            Vec<Word> factors[kDepth];
+            FULMEN_UNROLL
+            for (int i = 0; i < kDepth; ++i) factors[i] = splat_at(weights(r) + (first + i) * step);
+            FULMEN_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+              Vec<Accumulator<Word>> sum{};
+              FULMEN_UNROLL
+              for (int i = 0; i < kDepth; ++i) sum = multiply_add(factors[i], terms[i][v], sum);
+              store(to + v * kWidth, load(to + v * kWidth) + sum);
+            }
+          }
+        });
+      });
+}
+
+// A row as words along itself, with zeros up to a whole vector.
+template <class Word>
+FULMEN_INLINE void read_padded(Row row, int64_t elements, Word* to) {
+  read_words(row, elements, to);
+  const int64_t words = words_for<Word>(elements);
+  for (int64_t i = words; i < round_up(words, kLanes<Word>); ++i) to[i] = Word{};
+}
+
+// Rows `first` and, for pairs, the one after it as one row of words, with zeros up to a whole
+// vector. There are `count` rows in all.
+template <class Word, class Source>
+FULMEN_INLINE void read_across(Source source, int64_t first, int64_t count, int64_t dim, Word* to) {
+  if constexpr (kPerWord<Word> == 1) return read_padded(source(first), dim, to);
+  pack_across(source, first, count, dim, Strips<Word>{to, kStrip<Word>});
+  for (int64_t i = dim; i < round_up(dim, kLanes<Word>); ++i) to[i] = Word{};
+}
+
+}  // namespace fulmen::cpu::FULMEN_ISA
