@@ -9,12 +9,12 @@ from collections.abc import Callable
 import fulmen
 import torch
 import torch.distributed as dist
-from measure import DTYPE_NAMES, Job, Report
+from measure import DTYPE_NAMES, NATIVE_AND_FP32, Job, Report
 from torch import Tensor
 
 RANKS = 2
 SHAPES = [(16, 1024, 1024), (512, 1024, 1024), (4096, 1024, 1024), (4096, 2048, 2048)]
-CASES = [(dtype, *shape) for dtype in (torch.bfloat16, torch.float32) for shape in SHAPES]
+CASES = [(dtype, *shape) for dtype in NATIVE_AND_FP32 for shape in SHAPES]
 
 
 def time_together(jobs: dict[str, Job], budget: float = 6) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any
 import fulmen
 import torch
 from indexer import share_of_mm
-from measure import DTYPE_NAMES, Job, Report, mm_job, peak_mib, time_in_turn
+from measure import DTYPE_NAMES, NATIVE_AND_FP32, Job, Report, mm_job, peak_mib, time_in_turn
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -56,8 +56,8 @@ def dense_attention(report: Report) -> None:
         "attention's speed-up over PyTorch's fused one: batch x tokens x heads x KV x size"
     )
     for shape in SHAPES:
-        against_fused(report, shape, torch.float32)
-    against_fused(report, SHAPES[0], torch.bfloat16)
+        for dtype in NATIVE_AND_FP32:
+            against_fused(report, shape, dtype)
     report.begin(
         "attention's share of torch.mm's rate where that does not apply: both passes, fp32"
     )

@@ -6,7 +6,7 @@ from typing import Any
 import fulmen
 import torch
 from indexer import share_of_mm
-from measure import Job, Report, mm_job, peak_mib, time_in_turn
+from measure import DTYPE_NAMES, NATIVE, Job, Report, mm_job, peak_mib, time_in_turn
 from torch import Tensor
 
 SMALL = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
@@ -34,18 +34,18 @@ KINDS: dict[str, Any] = {
 
 
 def draw(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16)
+    return torch.randn(shape, dtype=NATIVE)
 
 
 def shares(report: Report, name: str, work: dict[str, tuple[Job, float]]) -> None:
     jobs = {what: job for what, (job, _) in work.items()}
-    seconds = time_in_turn(jobs | {"torch.mm": mm_job(torch.bfloat16)}, rounds=3)
+    seconds = time_in_turn(jobs | {"torch.mm": mm_job(NATIVE)}, rounds=3)
     for what, (_, flops) in work.items():
         report.add(f"{name}, {what}", share_of_mm(int(flops), seconds, what), at_least=0.6)
 
 
 def kernels(report: Report) -> None:
-    report.begin("Share of torch.mm's rate at 8192 tokens, bf16")
+    report.begin(f"Share of torch.mm's rate at 8192 tokens, {DTYPE_NAMES[NATIVE]}")
     tokens = 8192
 
     def loss(index: list[Tensor], *teacher: Tensor, **options: Any) -> Job:

@@ -17,7 +17,7 @@ def sized(size: int) -> int:
 
 
 MM_SIDE = sized(8192)
-LOSS = Sizes(sized(16384), 64, 128, 128, 192)
+LOSS = Sizes(sized(16384), 64, 128, 128, 192, torch.bfloat16)
 MLA = sparse.Mla(sized(4096), sized(32768), sized(2048), 128, DEVICE)
 LONGEST = LOSS._replace(tokens=sized(131072))
 

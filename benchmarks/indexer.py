@@ -5,7 +5,17 @@ from typing import NamedTuple
 import fulmen
 import indexer_baselines as baselines
 import torch
-from measure import DTYPE_NAMES, MM_FLOPS, Job, Report, mm_job, peak_mib, time_in_turn
+from measure import (
+    DTYPE_NAMES,
+    MM_FLOPS,
+    NATIVE,
+    NATIVE_AND_FP32,
+    Job,
+    Report,
+    mm_job,
+    peak_mib,
+    time_in_turn,
+)
 from torch import Tensor
 
 
@@ -15,7 +25,7 @@ class Sizes(NamedTuple):
     dim: int
     attn_heads: int
     attn_dim: int
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype = NATIVE
     batch: int = 1
 
     def __str__(self) -> str:
@@ -91,15 +101,11 @@ def loss(report: Report) -> None:
     eager = {"PyTorch, the formula, eager": plain_loss(short, short.tokens, compiled=False)}
     report.add("speed-up over the best baseline", speed_up(compare_losses(report, short, eager)))
 
-    sizes = short._replace(tokens=4096)
-    seconds = compare_losses(report, sizes, {})
-    report.add("speed-up over the best baseline", speed_up(seconds))
-    report.add("share of torch.mm's rate", share_of_mm(sizes.loss_flops, seconds), at_least=0.8)
-
-    sizes = sizes._replace(dtype=torch.float32)
-    seconds = compare_losses(report, sizes, {})
-    report.add("speed-up over the best baseline", speed_up(seconds))
-    report.add("share of torch.mm's rate", share_of_mm(sizes.loss_flops, seconds), at_least=0.8)
+    for dtype in NATIVE_AND_FP32:
+        sizes = short._replace(tokens=4096, dtype=dtype)
+        seconds = compare_losses(report, sizes, {})
+        report.add("speed-up over the best baseline", speed_up(seconds))
+        report.add("share of torch.mm's rate", share_of_mm(sizes.loss_flops, seconds), at_least=0.8)
 
 
 def fp16_loss(report: Report) -> None:
@@ -115,14 +121,14 @@ def fp16_loss(report: Report) -> None:
 
 
 def small_loss(report: Report) -> None:
-    for dtype in (torch.bfloat16, torch.float32):
+    for dtype in NATIVE_AND_FP32:
         seconds = compare_losses(report, Sizes(4096, 4, 32, 12, 64, dtype), {})
         report.add("speed-up over the best baseline", speed_up(seconds), at_least=2)
 
 
 def topk(report: Report) -> None:
     sizes, count = Sizes(8192, 64, 128, 0, 0), 2048
-    report.begin(f"Top-{count}: {sizes.tokens} tokens, indexer 64x128, bf16")
+    report.begin(f"Top-{count}: {sizes.tokens} tokens, indexer 64x128, {DTYPE_NAMES[NATIVE]}")
     q, k, w = (t.detach() for t in sizes.inputs()[:3])
     plain = "PyTorch, 16 rows at a time"
     seconds = time_in_turn(
@@ -141,7 +147,7 @@ def topk(report: Report) -> None:
 
 
 def length(report: Report) -> None:
-    sizes = Sizes(32768, 4, 32, 4, 64)
+    sizes = Sizes(32768, 4, 32, 4, 64, torch.bfloat16)
     report.begin(f"Memory beyond the inputs: {sizes}")
     tenth = peak_mib(fused_loss, sizes._replace(tokens=sizes.tokens // 10))
     whole = peak_mib(fused_loss, sizes)

@@ -19,6 +19,7 @@ Job = Callable[[], object]
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 # Without a bf16 instruction, PyTorch's bf16 products are too slow to be a yardstick.
 NATIVE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+NATIVE_AND_FP32 = tuple(dict.fromkeys([NATIVE, torch.float32]))
 
 
 def now() -> float:

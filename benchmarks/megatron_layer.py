@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from measure import Job, Report, now, peak_mib, time_in_turn
+from measure import DTYPE_NAMES, NATIVE, Job, Report, now, peak_mib, time_in_turn
 from torch import Tensor
 
 
@@ -20,8 +20,8 @@ class Layer(NamedTuple):
 
     def __str__(self) -> str:
         heads = f"{self.heads} absorbed heads of 576/512"
-        loss = "sparse" if self.sparse_loss else "dense"
-        return f"{heads}, indexer {self.index_heads}x128, top-{self.topk}, {loss} loss, bf16"
+        loss = f"{'sparse' if self.sparse_loss else 'dense'} loss, {DTYPE_NAMES[NATIVE]}"
+        return f"{heads}, indexer {self.index_heads}x128, top-{self.topk}, {loss}"
 
 
 class Linear(torch.nn.Linear):
@@ -74,12 +74,12 @@ def layer_job(sizes: Layer, switched: bool) -> Job:
             attention_type="self",
             k_channels=192,
             pg_collection=groups,
-        ).bfloat16()
+        ).to(NATIVE)
 
     def draw(*shape: int) -> Tensor:
-        return torch.randn(sizes.tokens, 1, *shape, dtype=torch.bfloat16)
+        return torch.randn(sizes.tokens, 1, *shape, dtype=NATIVE)
 
-    up = torch.randn(sizes.heads, 128, 512, dtype=torch.bfloat16)
+    up = torch.randn(sizes.heads, 128, 512, dtype=NATIVE)
     inputs = {"query": draw(sizes.heads, 576), "key": draw(1, 576), "up_v_weight": up}
     leaves = [*(t.requires_grad_() for t in inputs.values()), *layer.parameters()]
     call = {"value": None, "x": draw(sizes.hidden), "qr": draw(sizes.hidden // 4), **inputs}

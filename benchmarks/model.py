@@ -10,6 +10,7 @@ from typing import Any
 import fulmen
 import torch
 from measure import Report, status_kib, time_in_turn
+from torch import Tensor
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M", 8192
 MEMORY_LIMIT = 16 * 10**9
@@ -49,31 +50,63 @@ def warm_up_step(report: Report) -> None:
         report.add(f"{name}, whole process", peak, "GB", at_most=8 if name == "fulmen" else None)
 
 
-def stock_and_sparse(topk: int) -> dict[str, Any]:
-    """Two layers of SmolLM2's size, with a small vocabulary."""
+def two_layers(attention: str = "sdpa") -> Any:
+    """Of SmolLM2's size, with a small vocabulary."""
     import transformers  # the other benchmarks run without it
 
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     rest = {"vocab_size": 256, "max_position_embeddings": 2 * TOKENS, "eos_token_id": None}
     config = transformers.AutoConfig.for_model("llama", **sizes, **heads, **rest)
-    models = {n: transformers.AutoModelForCausalLM.from_config(config) for n in ("stock", "sparse")}
+    transformers.AttentionInterface.register("blocks", attend_to_blocks)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def stock_and_sparse(topk: int) -> dict[str, Any]:
+    models = {"stock": two_layers(), "sparse": two_layers()}
     fulmen.hf.attach(models["sparse"], topk=topk, stage="sparse")
     return models
+
+
+def attend_to_blocks(layer: Any, *qkv_and_mask: Tensor, scaling: float, x: Tensor, **_: Any) -> Any:
+    q, k, v = (t.transpose(1, 2) for t in qkv_and_mask[:3])
+    return layer.sparse(x, q, k, v, scale=scaling).out, None
+
+
+def in_blocks_of_4(topk: int) -> Any:
+    """fulmen.hf's own indexers select tokens, so this model takes nn.SparseAttention."""
+    model = two_layers("blocks")
+    for layer in model.model.layers:
+        indexer = fulmen.nn.LightningIndexer(576, 4, 32)
+        layer.self_attn.sparse = fulmen.nn.SparseAttention(
+            indexer, topk, stage="sparse", block_size=4
+        )
+        layer.self_attn.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"x": named["hidden_states"]}), with_kwargs=True
+        )
+    return model
 
 
 def sparse_step(report: Report) -> None:
     report.begin("Two layers of SmolLM2's size, both passes, fp32: speed-up over the stock model")
 
-    def both_passes(model: Any, ids: torch.Tensor) -> None:
+    def both_passes(model: Any, ids: Tensor) -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
+
+    def with_collected_losses(model: Any, ids: Tensor) -> None:
+        with fulmen.nn.collect_losses(model) as losses:
+            loss = model(ids, labels=ids, use_cache=False).loss
+        (loss + losses.mean()).backward()
 
     for tokens, topk in [(2048, 256), (TOKENS, 256), (TOKENS, 2048)]:
         ids = torch.randint(256, (1, tokens))
         jobs = {n: partial(both_passes, m, ids) for n, m in stock_and_sparse(topk).items()}
+        jobs["blocks"] = partial(with_collected_losses, in_blocks_of_4(topk), ids)
         seconds = time_in_turn(jobs, rounds=3)
-        ratio, goal = seconds["stock"] / seconds["sparse"], 1.2 if topk == 2048 else None
-        report.add(f"{tokens} tokens, top-{topk}", ratio, "x", at_least=goal)
+        stock, label = seconds["stock"], f"{tokens} tokens, top-{topk}"
+        report.add(f"{label} (stock: {stock:.3g} s)", stock / seconds["sparse"], "x")
+        goal = 1.3 if topk == 2048 else None
+        report.add(f"{label}, in blocks of 4", stock / seconds["blocks"], "x", at_least=goal)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import fulmen
 import torch
-from measure import DTYPE_NAMES, Job, Report, peak_mib, time_in_turn
+from measure import DTYPE_NAMES, NATIVE_AND_FP32, Job, Report, peak_mib, time_in_turn
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -119,7 +119,7 @@ def ordinary(report: Report) -> None:
     report.add("fulmen, fp16", 2 * 1024**3 / seconds["fp16"] / 1e9, "GFLOP/s")
     report.add("share of PyTorch's fp32 rate", seconds["fp32"] / seconds["fp16"], at_least=0.8)
 
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in NATIVE_AND_FP32:
         report.begin(f"Speed-up over torch.matmul, {DTYPE_NAMES[dtype]}")
         for shapes in ORDINARY:
             compare_products(report, *shapes, dtype, 0.95, 0.95)
@@ -146,7 +146,7 @@ def small(report: Report) -> None:
         forward, backward = passes(function, *inputs)
         return lambda: (forward(), backward())
 
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in NATIVE_AND_FP32:
         for shapes in SMALL:
             inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
             jobs = {"fulmen": both(fulmen.matmul, *inputs), "torch": both(torch.matmul, *inputs)}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import torch
 from indexer import Sizes, fused_loss, plain_loss
-from measure import Job, Report, peak_mib, time_in_turn
+from measure import DTYPE_NAMES, Job, Report, peak_mib, time_in_turn
 
 SIZES = Sizes(0, 64, 128, 32, 192)
 LENGTHS = (512, 1024, 2048, 4096, 8192)
@@ -45,7 +45,9 @@ def draw(path: Path, seconds: Curves, memory: Curves) -> None:
     from matplotlib.figure import Figure  # a GPU's machine may lack it
 
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    figure.suptitle("Dense loss with gradients on the CPU: indexer 64×128, teacher 32×192, bf16")
+    figure.suptitle(
+        f"Dense loss with gradients: indexer 64×128, teacher 32×192, {DTYPE_NAMES[SIZES.dtype]}"
+    )
     for axes, curves, unit in zip(
         figure.subplots(1, 2), (seconds, memory), ("seconds", "MiB beyond the inputs"), strict=True
     ):

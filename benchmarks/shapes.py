@@ -4,7 +4,7 @@ import fulmen
 import indexer_baselines as baselines
 import torch
 from indexer import Sizes, loss_on, share_of_mm
-from measure import Report, mm_job, time_in_turn
+from measure import DTYPE_NAMES, NATIVE, Report, mm_job, time_in_turn
 from sparse import fused_attention, gathered_attention
 from torch import Tensor
 
@@ -26,7 +26,7 @@ def stored_with(x: Tensor, dim: int, innermost: int) -> Tensor:
 
 
 def sizes_and_strides(report: Report) -> None:
-    report.begin("Dense loss with gradients in bf16: share of torch.mm's rate")
+    report.begin(f"Dense loss with gradients in {DTYPE_NAMES[NATIVE]}: share of torch.mm's rate")
     cases = {name: (sizes, sizes.inputs()) for name, sizes in OTHERS.items()}
     for name, place in {"stored head by head": -2, "stored with tokens innermost": -1}.items():
         cases[name] = USUAL, tuple(stored_with(x, 1, place) for x in USUAL.inputs())
@@ -39,9 +39,11 @@ def sizes_and_strides(report: Report) -> None:
 
 
 def decoding(report: Report) -> None:
-    report.begin("One query against 100,000 keys: 64x128, top-2048, 128 heads of 576/512, bf16")
+    report.begin(
+        f"One query, 100,000 keys: 64x128, top-2048, 128 heads of 576/512, {DTYPE_NAMES[NATIVE]}"
+    )
     q, k, w, attn_q, latent = (
-        torch.randn(1, *shape, dtype=torch.bfloat16)
+        torch.randn(1, *shape, dtype=NATIVE)
         for shape in ((1, 64, 128), (100_000, 128), (1, 64), (1, 128, 576), (100_000, 1, 576))
     )
     indices = fulmen.indexer_topk(q, k, w, 2048)

@@ -92,10 +92,9 @@ def train_stage(model: GPT, stage: str, data: Tensor, options: argparse.Namespac
         parameter.requires_grad_(stage != ("dense" if ".indexer." in name else "warmup"))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 3e-3)
     if first < done <= first + options.steps:
-        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-        dcp.load(state, checkpoint_id=options.out / str(done))
-        saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        set_state_dict(model, optimizer, **saved)
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=options.out / str(done))
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     # DDP notes which parameters train, so each stage wraps the model anew.
     rank, ranks = dist.get_rank(), dist.get_world_size()
     wrapped = DistributedDataParallel(model) if ranks > 1 and not options.fsdp else model

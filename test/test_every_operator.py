@@ -239,7 +239,8 @@ def test_forward_mode_raises(sample):
     scalar, first = scalar_function(sample, sample.function, arguments, options), arguments[0]
     if sample.is_composite:
         expected = (torch.func.grad(scalar)(first) * first).sum()
-        return assert_close(torch.func.jvp(scalar, (first,), (first,))[1], expected)
+        assert_close(torch.func.jvp(scalar, (first,), (first,))[1], expected)
+        return
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(scalar, (first,), (first,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):

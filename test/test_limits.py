@@ -1,4 +1,4 @@
-"""Absurd sizes are refused or clamped before any memory is taken, and a cache is never cast whole."""
+"""Absurd sizes are refused or clamped before they take memory, and no cache is cast whole."""
 
 import fulmen
 import pytest
@@ -89,3 +89,23 @@ def test_a_step_under_autocast_casts_only_the_keys_that_it_sees(first):
             result, largest = largest_allocation(lambda step=step: step(q, cache))
         assert largest < 2**18
         assert_same_bits(result, step(q.bfloat16(), cache.bfloat16()))
+
+
+def test_keys_behind_a_page_table_and_behind_pools():
+    def ones(*shape):
+        return torch.ones((), device="meta").expand(shape)
+
+    q, w = ones(1, 1, 1, 4), ones(1, 1, 1)
+
+    def paged(keys):
+        pages = {"page_table": ones(1, keys).int(), "seqused_k": ones(1).int()}
+        return fulmen.indexer_topk(q, ones(3, 1, 4), w, 1, **pages)
+
+    def pooled(keys):
+        index, teacher = (q, ones(1, keys // 2, 4), w), (q, ones(1, keys, 1, 4))
+        return fulmen.indexer_kl_loss(*index, *teacher, attn_scale=1, indices=w.int(), pool_size=2)
+
+    for call, most, message in [(paged, 2**31 - 1, "fewer than 2"), (pooled, 2**30, "at most 2")]:
+        call(most)
+        with pytest.raises(RuntimeError, match=message):
+            call(most + (2 if call is pooled else 1))

@@ -1,4 +1,4 @@
-"""One mask for every operator: a range, a list, or the keys in both. And merging two masks' results."""
+"""One mask for every operator: a range, a list, or the keys in both. And merged results."""
 
 import fulmen
 import pytest

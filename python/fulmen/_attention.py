@@ -30,7 +30,7 @@ def sparse_attention(
 
     With a `block_size`, an index b stands for that many keys from `block_start` + b · block_size.
     Sequence b has `seqused_k[b]` keys. With a `page_table` [B,P], for inference, k and v are pools
-    [pages, page_size, Hkv, dim], and `cu_seqlens_q` [B+1] may pack the sequences' queries in one row.
+    [pages, page_size, Hkv, dim], and `cu_seqlens_q` [B+1] may pack their queries in one row.
     """
     return ops.sparse_attention.default(
         q,

@@ -181,7 +181,8 @@ def block_keys(
         block_start.is_floating_point()
         or block_start.shape not in (blocks.shape[1:2], blocks.shape[:2])
     ):
-        problem = f"block_start should be integers [Sq] or [B,Sq], got {block_start.dtype} {[*block_start.shape]}"
+        got = f"{block_start.dtype} {[*block_start.shape]}"
+        problem = f"block_start should be integers [Sq] or [B,Sq], got {got}"
     if problem:
         raise ValueError(f"fulmen.block_keys: {problem}")
     key_range = replicated_like(

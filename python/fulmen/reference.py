@@ -60,7 +60,7 @@ def _sequences(
     key_range: Tensor | None,
     causal: bool,
 ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """For q as [B·Sq,1,...]: what gives each query its sequence's keys, and which of them it sees."""
+    """For q as [B·Sq,1,...]: what gives each query its sequence's keys, and which it sees."""
     (batch, length), device = queries.shape[:2], queries.device
     row, keys = torch.arange(batch * length, device=device), k.shape[1]
     ends = torch.arange(batch + 1, device=device) * length if cu_seqlens_q is None else cu_seqlens_q

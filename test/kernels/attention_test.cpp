@@ -11,7 +11,11 @@ struct Shape {
   int64_t batch, queries, keys, slots, heads, kv_heads, dim, value_dim;
   const char* workspace_kib;
   enum { kListed, kAscending, kCausal, kRanged } mask = kListed;
+  int64_t block_size = 1;  // with more than 1, blocks also have ranges and starts
+  int64_t page_size = 0;   // with any, the keys are paged, and only the forward pass runs
 };
+
+constexpr int kPages = 5;
 
 const Shape kShapes[] = {
     {1, 1, 1, 1, 1, 1, 1, 1, "1024"},         // seven spare warps
@@ -22,11 +26,14 @@ const Shape kShapes[] = {
      "9999"},  // few heads of whole vectors, on keys that are used often
     {2, 2, 9, 131, 17, 1, 64, 64, "9999"},   // fused, with the keys split; a head past a whole tile
     {1, 43, 9, 33, 2, 2, 128, 128, "9999"},  // fused and whole
-    {1, 257, 131, 65, 1, 1, 8, 8, "9999", Shape::kAscending},  // dense tiles under a mask
+    {1, 257, 131, 65, 1, 1, 8, 8, "9999", Shape::kAscending},  // a query past a whole tile
     {1, 1, 2, 0, 1, 1, 1, 1, "1", Shape::kCausal},             // seven spare warps
     {2, 7, 5, 0, 6, 2, 7, 5, "1", Shape::kCausal},             // misaligned, and empty, rows
     {1, 129, 131, 0, 2, 1, 72, 136, "1", Shape::kCausal},      // one past a whole tile, and a slice
     {2, 19, 99, 0, 3, 3, 8, 24, "1", Shape::kRanged},
+    {2, 19, 43, 36, 4, 2, 24, 40, "40", Shape::kListed, 4},    // ragged blocks at both ends
+    {1, 3, 43, 35, 17, 1, 64, 64, "9999", Shape::kListed, 5},  // the same, fused
+    {2, 3, 42, 36, 4, 2, 24, 7, "40", Shape::kListed, 4, 6},   // blocks across pages, and holes
 };
 
 std::vector<Array> run(const Kernels& kernels, Dtype dtype, const Shape& s, bool deterministic) {
@@ -36,11 +43,12 @@ std::vector<Array> run(const Kernels& kernels, Dtype dtype, const Shape& s, bool
     return Array(dtype, {s.batch, s.queries, s.heads, dim});
   };
   const auto per_key = [&](int64_t dim) {
-    return Array(dtype, {s.batch, s.keys, s.kv_heads, dim});
+    return Array(dtype, {s.page_size ? kPages : s.batch, s.page_size ? s.page_size : s.keys,
+                         s.kv_heads, dim});
   };
   const auto per_head = [&] { return Array(wide, {s.batch, s.heads, s.queries}); };
   Array q = per_query(s.dim), k = per_key(s.dim), v = per_key(s.value_dim), sink(wide, {s.heads});
-  Array indices(Dtype::kInt32, {s.batch, s.queries, s.slots});
+  Array indices(Dtype::kInt32, {s.batch, s.queries, s.slots / s.block_size});
   Array grad_out = per_query(s.value_dim), grad_lse = per_head();
   const std::vector<Array> out{per_query(s.value_dim), per_head(),           per_query(s.dim),
                                per_key(s.dim),         per_key(s.value_dim), per_head()};
@@ -51,7 +59,9 @@ std::vector<Array> run(const Kernels& kernels, Dtype dtype, const Shape& s, bool
   p.v = v.randomise(-7, 7, 0.125).view();
   Array ranges(Dtype::kInt32, {s.batch, s.queries, 2});
   if (s.mask == Shape::kListed) {
-    p.indices = indices.randomise(s.keys > 1 ? -2 : 0, s.keys > 1 ? s.keys + 1 : 0, 1).view();
+    p.indices =
+        indices.randomise(s.keys > 1 ? -2 : 0, s.keys > 1 ? s.keys / s.block_size + 1 : 0, 1)
+            .view();
     p.slots = s.slots;
   }
   if (s.mask == Shape::kAscending) {
@@ -59,12 +69,26 @@ std::vector<Array> run(const Kernels& kernels, Dtype dtype, const Shape& s, bool
     p.indices = indices.view(), p.slots = s.slots;
   }
   if (s.mask == Shape::kRanged) p.key_range = ranges.randomise(-3, s.keys + 3, 1).view();
+  Array starts(Dtype::kInt32, {s.batch, s.queries}), used(Dtype::kInt32, {s.batch});
+  if (s.block_size > 1) {
+    p.block_size = s.block_size;
+    p.block_start = starts.randomise(-7, 7, 1).view();
+    for (int64_t i = 0; i < ranges.size(); ++i) ranges.set(i, i % 2 * (s.keys - 3) + i % 7 - 1);
+    p.key_range = ranges.view();
+  }
+  Array table(Dtype::kInt32, {s.batch, s.page_size ? s.keys / s.page_size : 0});
+  if (s.page_size) {
+    p.page_table = table.randomise(-1, kPages, 1).view();
+    p.seqused_k = used.randomise(s.keys - 9, s.keys + 3, 1).view();
+    p.sequences = s.batch, p.page_size = s.page_size, p.pages = kPages;
+  }
   p.causal = s.mask == Shape::kCausal;
   p.sink = sink.randomise(-4, 4, 0.25).view();
   p.scale = 0.25;
   p.deterministic = deterministic;
   p.out = out[0].view(), p.lse = out[1].view();
   kernels.attention(p);
+  if (s.page_size) return {out[0], out[1]};
   AttentionParams backward = p;
   backward.grad_out = grad_out.randomise(-5, 5, 0.25).view();
   backward.grad_lse = grad_lse.randomise(1, 6, 0.25).view();

@@ -12,8 +12,12 @@ struct Shape {
   int64_t batch, queries, keys, heads, dim;
   bool ranged;
   const char* workspace_kib;
-  int64_t slots = 0;  // with any, the keys are listed
+  int64_t slots = 0;       // with any, the keys are listed
+  int64_t block_size = 1;  // with more than 1, blocks also have starts, and rows weights
+  int64_t page_size = 0;   // with any, top-k's keys are paged
 };
+
+constexpr int kPages = 5;
 
 // Each buffer is, in some shape, smaller than what one block covers, and ragged in the others.
 const Shape kShapes[] = {
@@ -27,6 +31,8 @@ const Shape kShapes[] = {
     {1, 1, 7, 1, 1, false, "1024", 3},    // listed: seven spare warps
     {2, 5, 9, 65, 72, false, "300",
      131},  // listed: ragged tiles, in blocks that straddle the batch
+    {2, 19, 43, 3, 24, true, "300", 36, 4},     // ragged blocks at both ends
+    {2, 3, 42, 4, 16, false, "300", 35, 5, 6},  // blocks across pages, and holes
 };
 
 enum class Job { kScores, kScoresBackward, kLse, kLseBackward, kTopk, kLoss, kGivenLse };
@@ -41,8 +47,10 @@ Outputs run(const Kernels& kernels, Dtype dtype, const Shape& s, Job job, bool g
   const bool listed = s.slots > 0 && job != Job::kTopk;
   int64_t columns = listed ? s.slots : (job == Job::kGivenLse ? s.keys / 2 + 1 : s.keys);
   if (job == Job::kTopk) columns = 3;
-  Array indices(Dtype::kInt32, {s.batch, s.queries, s.slots});
-  Array q(dtype, {s.batch, s.queries, s.heads, s.dim}), k(dtype, {s.batch, s.keys, s.dim});
+  Array indices(Dtype::kInt32, {s.batch, s.queries, s.slots / s.block_size});
+  const bool paged = s.page_size > 0 && job == Job::kTopk;
+  Array q(dtype, {s.batch, s.queries, s.heads, s.dim});
+  Array k(dtype, {paged ? kPages : s.batch, paged ? s.page_size : s.keys, s.dim});
   Array w(wide, {s.batch, s.queries, s.heads}), ranges(Dtype::kInt32, {s.batch, s.queries, 2});
   Array attn_q(dtype, {s.batch, s.queries, 4, s.dim}), attn_k(dtype, {s.batch, s.keys, 2, s.dim});
   Array lse(wide, {s.batch, 4, s.queries}), per_row(wide, {s.batch, s.queries});
@@ -58,7 +66,16 @@ Outputs run(const Kernels& kernels, Dtype dtype, const Shape& s, Job job, bool g
   if (from_start) p.longest_range = columns;
   if (job == Job::kTopk) p.unscored_keys = columns;
   p.deterministic = !given_lse;
-  if (listed) p.indices = indices.randomise(-1, s.keys, 1).view(), p.slots = s.slots;
+  if (listed) p.indices = indices.randomise(-1, s.keys / s.block_size, 1).view(), p.slots = s.slots;
+  Array starts(Dtype::kInt32, {s.batch, s.queries}), used(Dtype::kInt32, {s.batch});
+  Array table(Dtype::kInt32, {s.batch, paged ? s.keys / s.page_size : 0});
+  if (s.block_size > 1)
+    p.block_size = s.block_size, p.block_start = starts.randomise(-7, 7, 1).view();
+  if (paged) {
+    p.page_table = table.randomise(-1, kPages, 1).view();
+    p.seqused_k = used.randomise(s.keys - 9, s.keys + 3, 1).view();
+    p.sequences = s.batch, p.page_size = s.page_size, p.pages = kPages;
+  }
   if (s.ranged || from_start) p.key_range = ranges.randomise(-3, s.keys + 3, 1).view();
   if (job == Job::kLoss) {
     p.teacher = {4,
@@ -71,6 +88,7 @@ Outputs run(const Kernels& kernels, Dtype dtype, const Shape& s, Job job, bool g
   }
   const View pairs = per_pair.randomise(0, 8, 1.0 / 64).view();
   const View rows = per_row.randomise(1, 8, 0.5).view();
+  const View weights = s.block_size > 1 ? rows : View{};
 
   const bool backward = job == Job::kScoresBackward || job == Job::kLseBackward;
   const bool gradients = backward || job == Job::kLoss || job == Job::kGivenLse;
@@ -84,13 +102,14 @@ Outputs run(const Kernels& kernels, Dtype dtype, const Shape& s, Job job, bool g
               {wide, {batch, s.queries, s.heads}}};
   if (gradients) p.dq = out.dq.view(), p.dk = out.dk.view(), p.dw = out.dw.view();
   const View result = out.result.view();
-  const IndexerJob jobs[] = {ScoresJob{result},
-                             ScoresBackwardJob{pairs},
-                             LseJob{result},
-                             LseBackwardJob{rows},
-                             TopkJob{columns, result},
-                             LossJob{{}, given_lse ? Reduction::kNone : Reduction::kMean, result},
-                             GivenLseJob{pairs, rows, result, columns, from_start}};
+  const IndexerJob jobs[] = {
+      ScoresJob{result},
+      ScoresBackwardJob{pairs},
+      LseJob{result},
+      LseBackwardJob{rows},
+      TopkJob{columns, result},
+      LossJob{{}, given_lse ? Reduction::kNone : Reduction::kMean, result, {}, weights},
+      GivenLseJob{pairs, rows, result, columns, from_start}};
   kernels.indexer(p, jobs[static_cast<int>(job)]);
   return out;
 }

@@ -63,13 +63,8 @@ def visible_keys(
 def _hidden(mask: Tensor | None, q: Tensor, context: Context) -> Tensor:
     """[B or 1, Sq, Sk]. One sequence or one query may stand for all."""
     batch, rows, keys = shape = q.shape[0], q.shape[1], context.length
-    fits = mask is not None and mask.dtype == torch.bool and mask.dim() == 4
-    fits = (
-        fits
-        and mask.shape[0] in (1, batch)
-        and mask.shape[1:] in [(1, n, keys) for n in (1, rows, keys)]
-    )
-    if mask is None or not fits:
+    fitting = [torch.Size([b, 1, n, keys]) for b in (1, batch) for n in (1, rows, keys)]
+    if mask is None or mask.dtype != torch.bool or mask.shape not in fitting:
         got = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
         raise ValueError(
             f"fulmen.megatron: attention_mask should be bool {[batch, 1, *shape[1:]]}, or None "

@@ -16,7 +16,8 @@ class DataParallel:
     """The wrappers around a model's layers, for one round of collecting."""
 
     def __init__(self, model: nn.Module, kept: Mapping[Any, KeptLosses]) -> None:
-        self.kept, self.ddp = kept, None
+        self.kept = kept
+        self.ddp: DistributedDataParallel | None = None
         self.owners: dict[nn.Module, Any] = {}  # the FSDP module that holds a layer's weights
         self.through_ddp: dict[Tensor, Tensor] = {}
         self._find(model, None)

@@ -20,7 +20,7 @@ def each_angle_once(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     table = torch.stack([cos, sin])
     halves, neighbours = table.chunk(2, -1), (table[..., ::2], table[..., 1::2])
     in_halves, in_neighbours = (
-        torch.isclose(*two, atol=1e-6).all() for two in (halves, neighbours)
+        torch.isclose(a, b, atol=1e-6).all() for a, b in (halves, neighbours)
     )
     torch._assert_async(  # so that a GPU is not awaited
         in_halves | in_neighbours,

@@ -58,12 +58,16 @@ def recall_sum(
     q, k, tokens = teacher.q.detach(), teacher.k.detach(), selected.tokens()
     assert tokens is not None and selected.indices is not None
     ranges = stated_ranges("SparseAttention", q, k.shape[1], key_range)
-    no_values, options = (q, k, k[..., :0]), {"scale": teacher.scale, "key_range": ranges}
-    dense = attention(*no_values, **options)[1] if teacher.lse is None else teacher.lse.detach()
+    no_values, scale, dense = k[..., :0], teacher.scale, teacher.lse
+    if dense is None:
+        dense = attention(q, k, no_values, scale=scale, key_range=ranges)[1]
+    dense = dense.detach()
     listed = tokens.sort().values
     later = listed[..., 1:].masked_fill(listed[..., 1:] == listed[..., :-1], -1)
     once = torch.cat([listed[..., :1], later], -1)
-    share = (sparse_attention(*no_values, once, **options)[1] - dense).exp()
+    share = (
+        sparse_attention(q, k, no_values, once, scale=scale, key_range=ranges)[1] - dense
+    ).exp()
 
     on_keys = torch.ones_like(dense) if sink is None else (dense - sink.detach()[:, None]).sigmoid()
     mass = torch.stack([on_keys * share, on_keys]).sum(2)
