@@ -132,8 +132,10 @@ struct Mask {
     return {low, {offsets.integer(low), offsets.integer(high)}};
   }
 
+  // The start is clamped so that every key's block has an int32 number.
   FULMEN_HOST_DEVICE Blocks blocks(int64_t b, int64_t t) const {
-    return {block_size, block_start ? clamp(block_start.row(b).integer(t), INT32_MIN, keys) : 0};
+    return {block_size,
+            block_start ? clamp(block_start.row(b).integer(t), keys - INT32_MAX, keys) : 0};
   }
 
   // A query's range. Always inside every buffer, whatever the mask's tensors hold.

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import weakref
+from functools import partial
 
 import fulmen
 import pytest
@@ -176,6 +177,62 @@ def test_every_call_counts_and_nothing_is_kept():
     with torch.no_grad(), collect_losses(model) as losses:
         model(x)
     assert losses.mean() > 0 and not losses.mean().requires_grad
+
+
+def test_passes_that_train_nothing_are_left_out():
+    model = Model("sparse", frozen=False, reentrant=True)
+    with collect_losses(model) as losses:
+        with torch.no_grad():
+            model(inputs()[:1])
+        model(inputs()).sum().backward()  # which runs the blocks again
+    assert [int(rows) for rows in losses.rows] == [80, 80]
+
+
+def test_rounds_on_the_module_inside_a_compiled_wrapper_share_a_graph():
+    torch.compiler.reset()
+    model = Model("sparse", frozen=False)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for stance in ("default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance), collect_losses(model) as losses:
+            compiled(inputs())
+        assert len(losses.each) == 2
+
+
+def test_many_compiled_calls_and_then_passes_outside():
+    torch.compiler.reset()
+    model = Model("warmup", frozen=False, reentrant=False)
+    del model.blocks[1]
+    model.compile(fullgraph=True, backend="eager")
+    for stage in ("sparse", "warmup"):
+        with collect_losses(model) as losses:
+            for _ in range(10):
+                model(inputs())
+        assert len(losses.each) == 10
+        set_stage(model, stage)
+        model(inputs()).sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_fsdp_around_the_layer_and_around_its_checkpoint(group):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    model = Model("sparse", frozen=True)
+    for block in model.blocks:
+        block.attend = partial(checkpoint, block.attend, use_reentrant=False)
+        fully_shard(block.attention, mesh=mesh)
+        fully_shard(block, mesh=mesh)
+    actual = trained(fully_shard(model, mesh=mesh), inputs().chunk(2)[group.rank()])
+    assert_close(actual, expected("sparse", frozen=True))
+
+
+def test_the_loss_does_not_reach_a_learned_rope():
+    layer, x, angles = (
+        Block().attention,
+        torch.randn(1, 9, 16),
+        torch.randn(9, 2, requires_grad=True),
+    )
+    q = x.view(1, 9, 2, 8)
+    layer(x, q, q, q, scale=1, rope=(angles.cos(), angles.sin())).loss.backward()
+    assert angles.grad is None
 
 
 def test_a_model_without_the_layer_is_refused():

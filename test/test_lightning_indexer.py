@@ -127,3 +127,14 @@ def test_bad_arguments():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_vmap_takes_a_table_that_holds_each_angle_twice():
+    indexer, x = fulmen.nn.LightningIndexer(16, 2, 8), torch.randn(3, 1, 5, 16)
+    angles = torch.randn(3, 5, 2).repeat(1, 1, 2)
+
+    def keys(x, angles):
+        return indexer(x, rope=(angles.cos(), angles.sin()))[1]
+
+    assert_close(torch.vmap(keys)(x, angles), torch.stack([*map(keys, x, angles)]))
+    assert torch.vmap(keys)(x, torch.randn(3, 5, 4)).isnan().any()

@@ -109,3 +109,14 @@ def test_keys_behind_a_page_table_and_behind_pools():
         call(most)
         with pytest.raises(RuntimeError, match=message):
             call(most + (2 if call is pooled else 1))
+
+
+def test_block_numbers_fit_int32_and_an_empty_selection_has_a_limit():
+    index, x = indexer_inputs(1, 1, 8, 1, 4), torch.ones(1, 1, 1, 4)
+    start = torch.tensor([-(2**31)])
+    blocks = fulmen.indexer_topk(*index, 8, block_start=start)
+    assert fulmen.block_keys(blocks, 1, 8, block_start=start).tolist() == [[[*range(8)]]]
+    options = {"scale": 1, "causal": True, "block_size": 2**31 - 1}
+    assert "K·block_size" in message_of(
+        fulmen.sparse_attention, x, x, x, blocks[..., :0], **options
+    )

@@ -180,3 +180,9 @@ def test_a_bad_step_leaves_the_cache_as_it_was():
     expected = layer(*inputs, scale=0.3).out[:, 8:]
     with torch.no_grad():
         assert_close(layer(*step, scale=0.3, cache=copy.copy(cache)).out, expected)
+
+
+def test_a_state_dict_on_meta_leaves_the_settings():
+    layer = fulmen.nn.SparseAttention(None, 7)
+    layer.load_state_dict({"_extra_state": layer.state_dict()["_extra_state"].to("meta")})
+    assert layer.topk == 7

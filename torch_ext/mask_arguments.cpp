@@ -83,7 +83,8 @@ Mask MaskArguments::checked(const Checker& check, const Tensor& q, const Tensor&
     check.that(std::max(all_keys.maybe_as_int(), indices->sym_size(2).maybe_as_int()) <= 1 << 30,
                "with indices, the keys and the slots should each be at most 2^30, got ", all_keys,
                " and ", indices->sym_size(2));
-    const double listed = 1.0 * indices->sym_size(2).maybe_as_int().value_or(0) * block_size;
+    const double listed =
+        std::max<double>(indices->sym_size(2).maybe_as_int().value_or(0), 1) * block_size;
     check.that(block_size == 1 ||
                    listed <= all_keys.maybe_as_int().value_or(INT32_MAX) + 1.0 * kSpareSlots,
                "K·block_size should be at most ", kSpareSlots, " more than the ", all_keys,
@@ -134,7 +135,8 @@ Tensor MaskArguments::listed_keys(const Tensor& q, const SymInt& keys) const {
   const Tensor range = ranges(q, keys);
   const Tensor blocks = indices->to(at::kLong).clamp(-1, (int64_t{1} << 62) / block_size);
   Tensor key = (blocks.unsqueeze(3) * block_size + count_to(block_size, q)).flatten(2);
-  if (block_start) key = key + block_start->to(at::kLong).clamp(INT32_MIN, keys).unsqueeze(-1);
+  if (block_start)
+    key = key + block_start->to(at::kLong).clamp(keys - INT32_MAX, keys).unsqueeze(-1);
   return at::where(key.ge(range.narrow(2, 0, 1)) & key.lt(range.narrow(2, 1, 1)), key, -1);
 }
 

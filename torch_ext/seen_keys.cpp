@@ -23,7 +23,7 @@ SeenKeys::SeenKeys(const MaskArguments& whole, const Mask& checked, const Tensor
     mask = {{}, whole.ranges(q, keys) - kept_.begin, false, whole.block_size};
     if (kept_.begin == 0 && !whole.block_start) return;
     const Tensor start = whole.block_start
-                             ? whole.block_start->to(at::kLong).clamp(INT32_MIN, keys)
+                             ? whole.block_start->to(at::kLong).clamp(keys - INT32_MAX, keys)
                              : at::full({checked.queries}, 0, mask.key_range->options());
     mask.block_start = start - kept_.begin;
   }

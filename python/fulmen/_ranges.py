@@ -191,7 +191,7 @@ def block_keys(
     start, end = key_range.long().clamp(0, seqlen_k)[..., None, :].unbind(-1)
     first = blocks.long().clamp(-1, 2**62 // block_size) * block_size
     if block_start is not None:
-        origin = replicated_like(blocks, block_start).long().clamp(-(2**31), seqlen_k)
+        origin = replicated_like(blocks, block_start).long().clamp(seqlen_k - INT32_MAX, seqlen_k)
         first = torch.where(blocks < 0, seqlen_k, first + origin[..., None])
     # Only the last steps have the result's size, and they are in int32.
     low, high = ((bound - first).clamp(0, block_size).int()[..., None] for bound in (start, end))

@@ -160,7 +160,8 @@ class SelectedProducts {
     };
     const bool in_place = !Paired && is_whole_vectors<Word>(x.row(), table.dim);
     const Matrix<Word> staged{keys_.of(thread), spaced(round_up(table.dim, kLanes<T>))};
-    for (int64_t first = 0, count = locate(0); count > 0; first += step) {
+    for (int64_t first = 0, count = locate(0), steps = 1; count > 0; first += step, ++steps) {
+      if (steps % 64 == 0) check_interrupt();
       std::swap(rows, upcoming);
       const int64_t next = locate(first + count);
       for (int64_t head = 0; head < key_heads; ++head) {

@@ -30,7 +30,7 @@ class QuerySchedule {
         tiles_(ceil_div(queries, tile)),
         has_gradient_(query_bytes > 0) {
     const int64_t threads = thread_count();
-    places = std::min(threads, streams * tiles_);
+    places = threads;
     if (!has_gradient_) return;
     whole_ = streams >= 4 * threads ? streams : streams - streams % threads;
     const int64_t rest = streams - whole_;
@@ -50,7 +50,7 @@ class QuerySchedule {
     if (!has_gradient_) return run_without_gradient(prepare);
     run_tasks(whole_, [&](int64_t stream, int thread) {
       for (int64_t tile = 0; tile < tiles_; ++tile) {
-        if (tile % 8 == 0) check_interrupt();
+        check_interrupt();
         prepare(stream, queries_of(tile), thread, thread);
         add(stream, thread, Owner{0, 1});
       }

@@ -160,12 +160,13 @@ struct FusedBlock {
               begin + tile * S::kKeys};
     };
     const auto own_index = [&](int tile) {
-      const int slot = begin + tile * S::kKeys + thread_index();
-      return thread_index() < S::kKeys && slot < end ? index_in(slot) : Index{};
+      const int slot = slots().begin + tile * S::kKeys + thread_index();
+      return thread_index() < S::kKeys && slot < slots().end ? index_in(slot) : Index{};
     };
     const auto publish = [&](int tile, Index index) {
       if (thread_index() < S::kKeys)
-        key_list(tile)[thread_index()] = key_of(index, begin + tile * S::kKeys + thread_index());
+        key_list(tile)[thread_index()] =
+            key_of(index, slots().begin + tile * S::kKeys + thread_index());
     };
     const auto gather = [&](int tile) {
       if (tile < tiles) {
@@ -206,9 +207,15 @@ struct FusedBlock {
     return reinterpret_cast<int*>(shared_memory() + S::kKeysAt) + tile % 3 * S::kKeys;
   }
 
-  // The end of the slots in use, then the query's range and the start of its blocks, for which
-  // there are no registers.
-  FULMEN_DEVICE static int* found() { return key_list(0) + 3 * S::kKeys; }
+  // What the loop over tiles needs, and has no registers for.
+  struct Slots {
+    int begin, end;  // of those in use
+    int first_key, end_key, block_start, block_size;
+  };
+
+  FULMEN_DEVICE static Slots& slots() {
+    return *reinterpret_cast<Slots*>(key_list(0) + 3 * S::kKeys);
+  }
 
   // As it is loaded. Any arithmetic on it would wait for the load.
   struct Index {
@@ -216,15 +223,16 @@ struct FusedBlock {
   };
 
   FULMEN_DEVICE Index index_in(int slot) const {
-    const int listed = p.block_size == 1 ? slot : slot / static_cast<int>(p.block_size);
+    const unsigned size = slots().block_size, listed = size == 1 ? slot : slot / size;
     const int* words = reinterpret_cast<const int*>(p.indices.row(b, t).from(listed).data);
     return {words[0], p.indices.dtype == Dtype::kInt64 ? words[1] : 0};
   }
 
   FULMEN_DEVICE int key_of(Index index, int slot) const {
-    const int *seen = found() + 1, size = static_cast<int>(p.block_size);
-    const int64_t key = int64_t{index.low} * size + (size == 1 ? 0 : slot % size) + found()[3];
-    return index.high == 0 && index.low >= 0 && key >= seen[0] && key < seen[1]
+    const unsigned size = slots().block_size;
+    const int64_t key =
+        int64_t{index.low} * size + (size == 1 ? 0 : slot % size) + slots().block_start;
+    return index.high == 0 && index.low >= 0 && key >= slots().first_key && key < slots().end_key
                ? static_cast<int>(key)
                : -1;
   }
@@ -233,16 +241,17 @@ struct FusedBlock {
   FULMEN_DEVICE int end_of_keys(int begin, int end) const {
     if (thread_index() == 0) {
       const Span seen = p.visible(b, t);
-      found()[0] = begin, found()[1] = seen.begin, found()[2] = seen.end;
-      found()[3] = p.blocks(b, t).start;
+      slots().begin = slots().end = begin;
+      slots().first_key = seen.begin, slots().end_key = seen.end;
+      slots().block_start = p.blocks(b, t).start, slots().block_size = p.block_size;
     }
     sync_block();
     int slot = end - 1 - thread_index();
     while (slot >= begin && key_of(index_in(slot), slot) < 0) slot -= S::kBlockThreads;
     slot = reduce_lanes<32>(slot, Larger{});
-    if (lane_index() == 0) atomic_max(found(), slot + 1);
+    if (lane_index() == 0) atomic_max(&slots().end, slot + 1);
     sync_block();
-    return *found();
+    return slots().end;
   }
 
   // Tile row i is row pick(i), or zeros if that is negative. Eight threads share a row.

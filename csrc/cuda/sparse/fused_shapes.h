@@ -31,7 +31,7 @@ struct FusedShape {
   static constexpr int kWeightsAt = kStagesAt + Stages * kStageBytes;
   static constexpr int kPerHeadAt = kWeightsAt + 2 * Heads * kWeightColumns;
   static constexpr int kKeysAt = kPerHeadAt + 4 * Heads * (kKeyParts + 1);
-  static constexpr int kSharedBytes = kKeysAt + 4 * (3 * Keys + 4);
+  static constexpr int kSharedBytes = kKeysAt + 4 * (3 * Keys + 6);
 
   static int64_t blocks_for_a_query(const AttentionParams& p) {
     return p.kv_heads * ceil_div(p.group(), Heads);

@@ -161,12 +161,15 @@ struct GatherOperands {
   int64_t rows_per_page = 0, rows_per_key = 0;
 };
 
-// products[row][head][slot] = heads[head] · table[key], or 0 for an empty slot.
+// products[row][head][slot] = heads[head] · table[key], or 0 for an empty slot. Without indices,
+// only the slots in a query's range are sure to be written.
 template <class E>
 FULMEN_KERNEL(kThreads)
 gathered_qk(const QueryBlock block, const Sides sides, Accumulator<E>* products) {
   const GatherTile<E> tile(sides, sides.group(), block.slots);
   const GatherOperands<E> x(block, sides, tile);
+  const Span slots{tile.first_column, tile.first_column + tile.column_count};
+  if (!block.mask.indices && slots.overlap(x.listed.seen).empty()) return;
   tile.template multiply<Depth::kAlongRows, Depth::kAlongRows>(
       sides.dim,
       [&](auto left, auto right, int64_t d) {

@@ -18,18 +18,18 @@ class DataParallel:
     def __init__(self, model: nn.Module, kept: Mapping[Any, KeptLosses]) -> None:
         self.kept = kept
         self.ddp: DistributedDataParallel | None = None
-        self.owners: dict[nn.Module, Any] = {}  # the FSDP module that holds a layer's weights
+        self.owners: dict[nn.Module, tuple[Any, ...]] = {}  # the FSDP modules around a layer
         self.through_ddp: dict[Tensor, Tensor] = {}
-        self._find(model, None)
+        self._find(model, ())
 
-    def _find(self, module: nn.Module, owner: FSDPModule | None) -> None:
-        owner = module if isinstance(module, FSDPModule) else owner
+    def _find(self, module: nn.Module, owners: tuple[FSDPModule, ...]) -> None:
+        owners = (*owners, module) if isinstance(module, FSDPModule) else owners
         if isinstance(module, DistributedDataParallel):
             self.ddp = module
-        if module in self.kept and owner is not None:
-            self.owners[module] = owner
+        if module in self.kept:
+            self.owners[module] = owners
         for child in module.children():
-            self._find(child, owner)
+            self._find(child, owners)
 
     @contextmanager
     def showing_losses_to_ddp(self) -> Iterator[None]:
@@ -54,8 +54,10 @@ class DataParallel:
             yield
 
     def ready_for_backward(self, layer: nn.Module, loss: Tensor) -> Tensor:
-        if layer in self.owners:  # it gathers the weights again, and reduces their gradients
-            self.owners[layer]._get_fsdp_state()._register_pre_backward_hook(loss)
+        for owner in self.owners[
+            layer
+        ]:  # it gathers the weights again, and reduces their gradients
+            owner._get_fsdp_state()._register_pre_backward_hook(loss)
         return self.through_ddp.get(loss, loss)
 
     def zero_for_idle_indexers(self, device: torch.device | None) -> Tensor:

@@ -1,6 +1,6 @@
 """Where a layer leaves its losses for collect_losses."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,26 +8,67 @@ from torch import Tensor
 from ._compiled_gradients import Trained
 from ._output import SparseAttentionOutput
 
+# A compiled checkpoint otherwise refuses to let the layer leave its loss.
+ALLOW_SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 
-class KeptLoss(NamedTuple):
+
+def _is_recomputed() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _is_traced_for_collecting() -> bool:
+    return getattr(torch._dynamo.config, ALLOW_SIDE_EFFECTS) or _is_recomputed()
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+vars(_is_traced_for_collecting)["_dynamo_marked_constant"] = True
+
+
+@dataclass(eq=False)
+class KeptLoss:
     loss: Tensor
     rows: Tensor
     trained: Trained | None
+    earlier: "KeptLoss | None"  # a chain, since each length of a list would be compiled anew
 
 
 class KeptLosses:
     def __init__(self) -> None:
-        self.losses: tuple[KeptLoss, ...] = ()
-        self.is_collecting = self.wants_gradients = False
+        self.last: KeptLoss | None = None
+        self.is_collecting = self.wants_gradients = self.is_under_no_grad = False
 
-    def add(self, result: SparseAttentionOutput) -> None:
+    @property
+    def losses(self) -> list[KeptLoss]:
+        found, entry = [], self.last
+        while entry is not None:
+            found.append(entry)
+            entry = entry.earlier
+        return found[::-1]
+
+    def overrides_no_grad(self) -> bool:
+        """In a reentrant checkpoint, which is an autograd Function and so also turns forward mode
+        off. A compiled pass cannot see that."""
+        return (
+            self.wants_gradients
+            and not self.is_under_no_grad
+            and (
+                torch.compiler.is_compiling()
+                or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+            )
+        )
+
+    def add(self, result: SparseAttentionOutput, trains: bool) -> None:
         """A checkpoint runs a compiled block again after the collecting has ended, and needs the
         same graph then. So a compiled training pass reads no flag, unless a loss is here."""
-        if not (torch.compiler.is_compiling() and torch.is_grad_enabled() or self.is_collecting):
-            return
-        assert result.raw_loss is not None and result.loss_rows is not None
-        earlier = self.losses if self.losses and self.is_collecting else ()
-        self.losses = (*earlier, KeptLoss(result.raw_loss, result.loss_rows, result.trained))
+        earlier = self.last if self.last is not None and self.is_collecting else None
+        if torch.compiler.is_compiling():
+            counts = torch.is_grad_enabled() and _is_traced_for_collecting() or self.is_collecting
+        else:
+            is_wanted = trains or not self.wants_gradients
+            counts = self.is_collecting and is_wanted and not _is_recomputed()
+        if counts:
+            assert result.raw_loss is not None and result.loss_rows is not None
+            self.last = KeptLoss(result.raw_loss, result.loss_rows, result.trained, earlier)
 
     def clear(self, *_: object) -> None:
-        self.losses = ()
+        self.last = None

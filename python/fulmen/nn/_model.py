@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._data_parallel import DataParallel
-from ._kept_losses import KeptLosses
+from ._kept_losses import ALLOW_SIDE_EFFECTS, KeptLosses
 from ._sparse_attention import SparseAttention
 
 
@@ -59,27 +59,43 @@ def collect_losses(model: nn.Module) -> Iterator[Losses]:
         for layer, own in zip(layers, kept, strict=True):
             layer._kept = own
             stack.enter_context(_collecting(own))
+        stack.enter_context(_watching_grad_mode(model, kept))
         stack.enter_context(parallel.showing_losses_to_ddp())
-        # A compiled checkpoint otherwise refuses to let the layer leave its loss.
-        allowed = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-        stack.enter_context(torch._dynamo.config.patch(allowed))
+        stack.enter_context(torch._dynamo.config.patch({ALLOW_SIDE_EFFECTS: True}))
         yield losses
 
         for layer, own in zip(layers, kept, strict=True):
-            for loss, rows, trained in own.losses:
+            for entry in own.losses:
+                loss, trained = entry.loss, entry.trained
                 if trained is not None and loss.grad_fn is not None:
                     trained.spare_the_rest(loss)
                     loss.grad_fn.register_hook(own.clear)  # of what a recomputation leaves
                 losses.each.append(parallel.ready_for_backward(layer, loss))
-                losses.rows.append(rows)
+                losses.rows.append(entry.rows)
         first = next(iter(losses.each), next(model.parameters(), None))
         losses._zero = parallel.zero_for_idle_indexers(None if first is None else first.device)
 
 
 @contextmanager
+def _watching_grad_mode(model: nn.Module, kept: list[KeptLosses]) -> Iterator[None]:
+    """Inside a reentrant checkpoint, a layer cannot see whether the model runs under no_grad."""
+
+    def note(is_under_no_grad: bool) -> None:
+        if not torch.compiler.is_compiling():
+            for own in kept:
+                own.is_under_no_grad = is_under_no_grad
+
+    with (
+        model.register_forward_pre_hook(lambda *_: note(not torch.is_grad_enabled())),
+        model.register_forward_hook(lambda *_: note(False), always_call=True),
+    ):
+        yield
+
+
+@contextmanager
 def _collecting(kept: KeptLosses) -> Iterator[None]:
-    kept.losses, kept.is_collecting, kept.wants_gradients = (), True, torch.is_grad_enabled()
+    kept.last, kept.is_collecting, kept.wants_gradients = None, True, torch.is_grad_enabled()
     try:
         yield
     finally:
-        kept.losses, kept.is_collecting, kept.wants_gradients = (), False, False
+        kept.last, kept.is_collecting, kept.wants_gradients = None, False, False

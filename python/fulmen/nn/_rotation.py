@@ -22,12 +22,13 @@ def each_angle_once(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     in_halves, in_neighbours = (
         torch.isclose(a, b, atol=1e-6).all() for a, b in (halves, neighbours)
     )
-    torch._assert_async(  # so that a GPU is not awaited
-        in_halves | in_neighbours,
-        "LightningIndexer: a rope of rope_dim columns should hold each of rope_dim / 2 angles "
-        "twice, got other angles",
-    )
-    once = torch.where(in_halves, halves[0], neighbours[0])
+    if not torch._C._are_functorch_transforms_active():  # vmap has no assertions, and gets NaN
+        torch._assert_async(  # so that a GPU is not awaited
+            in_halves | in_neighbours,
+            "LightningIndexer: a rope of rope_dim columns should hold each of rope_dim / 2 angles "
+            "twice, got other angles",
+        )
+    once = torch.where(in_halves, halves[0], neighbours[0].where(in_neighbours, torch.nan))
     return once[0], once[1]
 
 

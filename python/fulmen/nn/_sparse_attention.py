@@ -137,7 +137,7 @@ class SparseAttention(nn.Module):
             out, lse, selection, loss, loss_rows, recall, recall_rows, self._trained(trains)
         )
         if learns and self._kept is not None:
-            self._kept.add(result)
+            self._kept.add(result, trains)
         return result
 
     def _check(
@@ -173,6 +173,7 @@ class SparseAttention(nn.Module):
     ) -> Index:
         assert self.indexer is not None
         q_input = None if q_input is None else q_input.detach()
+        rope = None if rope is None else (rope[0].detach(), rope[1].detach())
         q, k, w = self.indexer(x.detach(), q_input, positions=positions, rope=rope)
         return q, k if context is None else context.gather(k), w
 
@@ -189,7 +190,7 @@ class SparseAttention(nn.Module):
         return among, topk
 
     def _collects_gradients(self) -> bool:
-        return self._kept is not None and self._kept.wants_gradients
+        return self._kept is not None and self._kept.overrides_no_grad()
 
     def _trained(self, trains: bool) -> Trained | None:
         is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
@@ -203,7 +204,8 @@ class SparseAttention(nn.Module):
         return self._settings.to_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._settings = Settings.from_tensor(state)
+        if not getattr(state, "is_meta", False):
+            self._settings = Settings.from_tensor(state)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A state dict with the weights alone leaves the settings as they are."""
