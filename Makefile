@@ -51,7 +51,7 @@ test-cuda-build: $(CUDA_VENV)/installed
 	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" FULMEN_CUDA=1 FULMEN_WERROR=1 \
 		TORCH_CUDA_ARCH_LIST='$(CUDA_ARCHS)' python setup.py --quiet build --build-lib build/cuda
 	PYTHONPATH=build/cuda $(CUDA_VENV)/bin/python -m pytest --backend cpu -m 'not big' \
-		test/cuda_build/check_build.py test/test_matmul.py test/test_indexer_edges.py
+		test/cuda_build/check_build.py test/operators/test_{matmul,indexer_edges}.py
 
 # Counts what the CUDA kernels ask of a GPU. Needs neither nvcc nor a GPU.
 cuda-costs: export FULMEN_EMULATOR = costs

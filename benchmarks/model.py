@@ -1,4 +1,4 @@
-"""Whole models: a warm-up step, a sparse training step, and generation."""
+"""Whole models: a warm-up step, and a sparse training step."""
 
 import multiprocessing
 import resource
@@ -38,7 +38,7 @@ def step(on_reference: bool) -> tuple[float, float, float]:
 
 
 def warm_up_step(report: Report) -> None:
-    report.begin(f"A warm-up step of {MODEL}: {TOKENS} tokens, 4x32 indexers, fp32")
+    report.begin(f"A warm-up step of {MODEL}: {TOKENS} tokens, recommended indexers, fp32")
     for name in ("fulmen", "fulmen.reference"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             try:
@@ -50,7 +50,7 @@ def warm_up_step(report: Report) -> None:
         report.add(f"{name}, whole process", peak, "GB", at_most=8 if name == "fulmen" else None)
 
 
-def two_layers(attention: str = "sdpa") -> Any:
+def two_layers(**sparse: Any) -> Any:
     """Of SmolLM2's size, with a small vocabulary."""
     import transformers  # the other benchmarks run without it
 
@@ -58,32 +58,9 @@ def two_layers(attention: str = "sdpa") -> Any:
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     rest = {"vocab_size": 256, "max_position_embeddings": 2 * TOKENS, "eos_token_id": None}
     config = transformers.AutoConfig.for_model("llama", **sizes, **heads, **rest)
-    transformers.AttentionInterface.register("blocks", attend_to_blocks)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-
-
-def stock_and_sparse(topk: int) -> dict[str, Any]:
-    models = {"stock": two_layers(), "sparse": two_layers()}
-    fulmen.hf.attach(models["sparse"], topk=topk, stage="sparse")
-    return models
-
-
-def attend_to_blocks(layer: Any, *qkv_and_mask: Tensor, scaling: float, x: Tensor, **_: Any) -> Any:
-    q, k, v = (t.transpose(1, 2) for t in qkv_and_mask[:3])
-    return layer.sparse(x, q, k, v, scale=scaling).out, None
-
-
-def in_blocks_of_4(topk: int) -> Any:
-    """fulmen.hf's own indexers select tokens, so this model takes nn.SparseAttention."""
-    model = two_layers("blocks")
-    for layer in model.model.layers:
-        indexer = fulmen.nn.LightningIndexer(576, 4, 32)
-        layer.self_attn.sparse = fulmen.nn.SparseAttention(
-            indexer, topk, stage="sparse", block_size=4
-        )
-        layer.self_attn.register_forward_pre_hook(
-            lambda _, args, named: (args, named | {"x": named["hidden_states"]}), with_kwargs=True
-        )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if sparse:
+        fulmen.hf.attach(model, stage="sparse", **sparse)
     return model
 
 
@@ -93,33 +70,16 @@ def sparse_step(report: Report) -> None:
     def both_passes(model: Any, ids: Tensor) -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
 
-    def with_collected_losses(model: Any, ids: Tensor) -> None:
-        with fulmen.nn.collect_losses(model) as losses:
-            loss = model(ids, labels=ids, use_cache=False).loss
-        (loss + losses.mean()).backward()
-
     for tokens, topk in [(2048, 256), (TOKENS, 256), (TOKENS, 2048)]:
         ids = torch.randint(256, (1, tokens))
-        jobs = {n: partial(both_passes, m, ids) for n, m in stock_and_sparse(topk).items()}
-        jobs["blocks"] = partial(with_collected_losses, in_blocks_of_4(topk), ids)
+        models = {"stock": two_layers(), "blocks": two_layers(topk=topk)}
+        models["tokens"] = two_layers(topk=topk, block_size=1)
+        jobs = {name: partial(both_passes, model, ids) for name, model in models.items()}
         seconds = time_in_turn(jobs, rounds=3)
         stock, label = seconds["stock"], f"{tokens} tokens, top-{topk}"
-        report.add(f"{label} (stock: {stock:.3g} s)", stock / seconds["sparse"], "x")
+        report.add(f"{label} (stock: {stock:.3g} s)", stock / seconds["tokens"], "x")
         goal = 1.3 if topk == 2048 else None
         report.add(f"{label}, in blocks of 4", stock / seconds["blocks"], "x", at_least=goal)
 
 
-@torch.no_grad()
-def generation(report: Report) -> None:
-    report.begin("generate: two layers of SmolLM2's size, top-256, fp32")
-    for context in (1024, TOKENS):
-        ids = torch.randint(256, (1, context))
-        for name, model in stock_and_sparse(256).items():
-            cache = model.eval()(ids[:, :-1]).past_key_values
-            start = time.perf_counter()
-            model.generate(ids, cache=cache, max_new_tokens=128)
-            rate = 128 / (time.perf_counter() - start)
-            report.add(f"{name}, after {context} tokens", rate, "tokens/s")
-
-
-BENCHMARKS = {"model": warm_up_step, "sparse-model": sparse_step, "generate": generation}
+BENCHMARKS = {"model": warm_up_step, "sparse-model": sparse_step}

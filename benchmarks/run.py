@@ -8,6 +8,7 @@ import attention
 import blocks
 import convert
 import families
+import generate
 import gpu
 import indexer
 import megatron_layer
@@ -30,6 +31,7 @@ MODULES = (
     products,
     all_reduce,
     model,
+    generate,
     convert,
     megatron_layer,
 )

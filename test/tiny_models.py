@@ -93,6 +93,7 @@ MINIMAX = GQA | {
 }
 CONFIGS = {
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "gpt_neox": {"intermediate_size": 32},
     "llama": GQA,
     "qwen2": GQA,
     "qwen3": GQA,

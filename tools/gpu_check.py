@@ -23,7 +23,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 TEST_PACKAGES = ("pytest", "hypothesis")
 # These need packages that the GPU's machine may lack, and run no kernel that the others do not.
-NOT_COLLECTED = ("hf_*", "examples", "docs", "megatron", "*_snapshots", "convert")
+NOT_COLLECTED = ("hf_*", "examples", "docs", "megatron", "*_snapshots", "convert*")
 BENCHMARKS = ("loss", "attention", "matmul", "repeat", "longest")
 
 
@@ -54,8 +54,9 @@ def plan(folder: Path, rehearsal: bool) -> dict[str, Step]:
         return Step([*command, f"--out={folder}/bench-{name}.json"], 90, (), settings)
 
     build = [sys.executable, "setup.py", "--quiet", "build", f"--build-lib={folder / 'library'}"]
-    guards = "test/test_guard_shapes.py"
+    guards = "test/operators/test_guard_shapes.py"
     others = [f"--ignore-glob=*/test_{name}.py" for name in (*NOT_COLLECTED, "guard_shapes")]
+    others.append("--ignore=test/hf")
     return {
         "build": Step(build, float("inf"), (), {"FULMEN_CUDA": "0" if rehearsal else "1"}),
         "guards": tests("guards", 60, guards),

@@ -11,9 +11,10 @@ import transformers
 from accelerate import PartialState
 
 from .. import hf
-from ..hf._attach import attached_to, create
+from ..hf._attach import attached_to
 from ..hf._evaluate import probe_distances
-from ..hf._pretrained import open_model
+from ..hf._families import family_of
+from ..hf._saving.pretrained import open_model
 from . import folder, report, stages
 from .documents import documents
 from .errors import one_line
@@ -55,7 +56,7 @@ def run(options: Namespace) -> None:
         (model if options.fsdp else model.to(engine.device)).requires_grad_(False)
         with torch.no_grad():
             model(torch.zeros(1, 2, dtype=torch.long, device=engine.device), use_cache=False)
-    reach = indexers._reach()
+    reach = indexers.topk_tokens
     if reach >= tokens:
         raise SystemExit(f"error: the top-k, {reach} tokens, should be below --tokens, {tokens}")
     if is_new and not options.warmup_steps:
@@ -68,7 +69,7 @@ def run(options: Namespace) -> None:
         enough = max(tuning.stop + 2 * options.eval_sequences, 10 * options.eval_sequences) * tokens
         corpus = Corpus(documents(options.data, options.column, tokenizer), enough, out)
         training, held_out = corpus.split(tokens, options.eval_sequences)
-        training.are_apart = held_out.are_apart = indexers._adapter.takes_packing
+        training.are_apart = held_out.are_apart = indexers.family.takes_packing
         if training.longest_document() <= reach:
             raise ValueError(
                 f"no document is longer than the top-k, {reach} tokens, so there is "
@@ -114,7 +115,7 @@ def run(options: Namespace) -> None:
 def _indexers(model: Any, options: Namespace, tokens: int) -> tuple[hf.Indexers, bool]:
     """And whether they are new."""
     indexers, sizes = attached_to(model), (options.num_heads, options.head_dim)
-    is_new = indexers is None and create(model, 1, 1)._adapter.makes_indexers
+    is_new = indexers is None and family_of(model).makes_indexers
     if is_new:
         num_heads, head_dim = default_sizes(model.config.get_text_config(), *sizes)
         indexers = hf.attach(

@@ -29,7 +29,7 @@ def run(options: Namespace) -> None:
                 f"it is too short: it has {corpus.size} tokens, and --tokens is {tokens}"
             )
     packed, indexers = Packed(corpus.ids, corpus.spans, tokens), hf.indexers_of(model)
-    packed.are_apart = indexers._adapter.takes_packing
+    packed.are_apart = indexers.family.takes_packing
     batches = packed.batches()
     choices = options.topk or [indexers.topk]
     folders = [

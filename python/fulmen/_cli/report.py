@@ -11,7 +11,7 @@ from .folder import PICTURE, REPORT, write_json
 
 
 def measure(model: Any, batches: list[Any]) -> dict[str, Any]:
-    report = {"topk": hf.indexers_of(model)._reach(), "tokens": batches[0]["input_ids"].shape[1]}
+    report = {"topk": hf.indexers_of(model).topk_tokens, "tokens": batches[0]["input_ids"].shape[1]}
     for part in tqdm(PARTS, desc="evaluate"):
         report |= hf.evaluate(model, batches, parts=[part])
     return report

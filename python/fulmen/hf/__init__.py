@@ -1,14 +1,17 @@
 """Sparse attention for transformers models. docs/transformers.md is the guide."""
 
 from ._attach import attach, detach, indexers_of, load
+from ._config import IndexerConfig
 from ._evaluate import evaluate
 from ._indexers import Indexers
-from ._pretrained import from_pretrained
-from ._run import LayerInputs
-from ._selections import Selections
-from ._trainer import prepare
+from ._inference.observers import LayerInputs
+from ._inference.selections import Selections
+from ._saving.auto import remote_code
+from ._saving.pretrained import from_pretrained
+from ._training.trainer import prepare
 
 __all__ = [
+    "IndexerConfig",
     "Indexers",
     "LayerInputs",
     "Selections",
@@ -19,4 +22,5 @@ __all__ = [
     "indexers_of",
     "load",
     "prepare",
+    "remote_code",
 ]

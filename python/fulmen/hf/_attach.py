@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,45 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
-from . import _files, _peft
-from ._adapters import adapter_for
-from ._cache import padding_mask_for_generate
-from ._calls import Calls
-from ._indexers import SETTINGS, Indexers
+from . import _peft
+from ._config import IndexerConfig
+from ._families import family_of
+from ._indexers import Indexers, check_stage
+from ._inference.call import CallHooks
 from ._parallel import agree_on, is_sharded
+from ._saving import entry, files
+from ._saving.adapters import AdapterSaving
+from ._saving.model_config import SparseConfig
+from ._saving.state_dicts import StateDictVersions
 
-ATTRIBUTE = "_fulmen_indexers"
+ATTRIBUTE = "_fulmen_attachment"
+
+
+class Attachment:
+    """Everything that attach() adds to a model, so that detach() can undo it."""
+
+    def __init__(self, outer: Any, indexers: Indexers) -> None:
+        family, model = indexers.family, indexers.family.model
+        _give_own_config(model)
+        _peft.take_out_of(model, indexers)
+        family.install(indexers.layers)
+        family.publish(indexers.config, indexers.stage)
+        self.indexers, self.adapters = indexers, AdapterSaving(indexers)
+        self.hooks = [
+            *CallHooks(indexers).register(),
+            *indexers.objective.register(),
+            *self.adapters.register(),
+            *StateDictVersions(indexers).register(),
+        ]
+        vars(model.base_model)[ATTRIBUTE] = self  # not as a submodule: each layer holds its own
+        self.adapters.follow(outer)
+
+    def remove(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.indexers.objective.is_due = False
+        self.indexers.family.remove()
+        del vars(self.indexers.family.model.base_model)[ATTRIBUTE]
 
 
 def inner_model(model: Any) -> Any:
@@ -26,9 +56,13 @@ def inner_model(model: Any) -> Any:
     return next((module for module in modules if isinstance(module, PreTrainedModel)), model)
 
 
-def attached_to(model: Any) -> Indexers | None:
+def attachment_of(model: Any) -> Any:
     model = inner_model(model)
     return getattr(getattr(model, "base_model", model), "__dict__", {}).get(ATTRIBUTE)
+
+
+def attached_to(model: Any) -> Indexers | None:
+    return getattr(attachment_of(model), "indexers", None)
 
 
 def indexers_of(model: nn.Module) -> Indexers:
@@ -39,180 +73,105 @@ def indexers_of(model: nn.Module) -> Indexers:
     return indexers
 
 
-def create(
-    model: Any, num_heads: int | None, head_dim: int | None, share_every: int = 1
-) -> Indexers:
-    """Leaves the model as it is."""
-    if not (isinstance(share_every, int) and share_every >= 1):
-        raise ValueError(f"fulmen.hf: share_every should be at least 1, got {share_every!r}")
-    adapter = adapter_for(inner_model(model))
-    layers, (num_heads, head_dim) = adapter.make_indexers(num_heads, head_dim, share_every)
-    sharing = {"share_every": share_every, "distill_shared": share_every > 1}
-    return Indexers(adapter, layers, num_heads=num_heads, head_dim=head_dim, **sharing)
-
-
-def install(outer: Any, indexers: Indexers) -> Indexers:
-    model = inner_model(outer)
-    _own_config(model)
-    _peft.take_out_of(model, indexers)
-    indexers._adapter.install(indexers.layers)
-    indexers._is_attached, indexers._calls = True, Calls(model, indexers)
-    model.create_masks_for_generate = padding_mask_for_generate
-    vars(model.base_model)[ATTRIBUTE] = indexers  # not as a submodule: each layer holds its own
-    keep_with_adapters(outer)
-    return indexers
-
-
-def _own_config(model: Any) -> None:
-    """Models built from one config share it, and would share what fulmen writes there."""
-    copies: dict[int, Any] = {}
-    copy.deepcopy(model.config, copies)
-    for module in model.modules():
-        if id(vars(module).get("config")) in copies:
-            module.config = copies[id(module.config)]
-
-
-def keep_with_adapters(outer: Any) -> None:
-    """Makes a PEFT model save and load the indexers beside its adapters."""
-    indexers = attached_to(outer)
-    for module in outer.modules():
-        if _peft.is_peft_model(module):
-            vars(module)["load_adapter"] = _WithAdapters(module).load
-        elif not getattr(module, "_hf_peft_config_loaded", False):  # by add_adapter
-            continue
-        vars(module)["save_pretrained"] = _WithAdapters(module).save
-        if indexers is not None:
-            indexers._calls.is_saved_with_adapters = True
-
-
-class _WithAdapters:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    def save(self, save_directory: str, *args: Any, **options: Any) -> None:
-        indexers = attached_to(self.model)
-        # Every rank takes part in gathering sharded weights.
-        is_writer = options.get("is_main_process", True) or is_sharded(inner_model(self.model))
-        if indexers is not None and is_writer:
-            indexers.save(save_directory)
-        type(self.model).save_pretrained(self.model, save_directory, *args, **options)
-
-    def load(self, model_id: str, adapter_name: str, *args: Any, **options: Any) -> Any:
-        result = type(self.model).load_adapter(self.model, model_id, adapter_name, *args, **options)
-        if adapter_name in self.model.active_adapters and Path(model_id, _files.SETTINGS).exists():
-            load(self.model, model_id)
-        return result
-
-
 def attach(
     model: nn.Module,
+    config: IndexerConfig | None = None,
     *,
-    num_heads: int | None = None,
-    head_dim: int | None = None,
-    topk: int | None = None,
     stage: str | None = None,
-    share_every: int = 1,
-    keep_first: int | None = None,
-    keep_last: int | None = None,
-    quantize: str | None = None,
-    hadamard: bool = False,
+    **changes: Any,
 ) -> Indexers:
-    """Gives each attention layer an indexer: by default 4 × 32, top-128, in the "warmup" stage.
+    """Gives each attention layer an indexer, in the "warmup" stage unless `stage` says otherwise.
 
-    With `share_every`, only one of so many layers gets one, and the others reuse its selection. A
-    model with its own indexers keeps them and its top-k, and starts in the "sparse" stage.
-    `keep_first` and `keep_last` are as in indexer_topk, and `quantize` and `hadamard` as in
-    LightningIndexer.
+    The keywords change `config`, or else IndexerConfig.recommended. A model with its own indexers
+    keeps them and its top-k, and starts in the "sparse" stage.
     """
     if attached_to(model) is not None:
         raise ValueError("fulmen.hf: the model has indexers already; detach() removes them")
-    indexers = create(model, num_heads, head_dim, share_every)
-    if num_heads not in (None, indexers.num_heads) or head_dim not in (None, indexers.head_dim):
+    inner = inner_model(model)
+    family = family_of(inner)
+    was_saved = hasattr(inner.config, "fulmen") and not isinstance(inner.config, SparseConfig)
+    if family.makes_indexers and was_saved:
         raise ValueError(
-            f"fulmen.hf: num_heads and head_dim should be those of the model's own indexers, "
-            f"{indexers.num_heads} and {indexers.head_dim}, got {num_heads} and {head_dim}"
+            "fulmen.hf: this model was saved with indexers, which attach() would replace with "
+            "random ones. Open its folder with fulmen.hf.from_pretrained."
         )
-    if indexers._adapter.makes_indexers and hasattr(inner_model(model).config, "fulmen"):
-        warnings.warn(
-            "fulmen.hf: this model was saved with indexers, and attach() makes new ones. "
-            "fulmen.hf.from_pretrained opens it with the saved ones.",
-            stacklevel=2,
-        )
-    settings = {"topk": topk, "stage": stage, "keep_first": keep_first, "keep_last": keep_last}
-    for name, value in (settings | {"quantize": quantize, "hadamard": hadamard}).items():
-        if value is not None:
-            setattr(indexers, name, value)
-    kept, room = (
-        indexers.keep_first + indexers.keep_last,
-        indexers.topk // indexers._adapter.topk_unit,
-    )
-    if kept > room:
-        raise ValueError(f"fulmen.hf: keep_first + keep_last should be at most {room}, got {kept}")
-    if indexers._adapter.makes_indexers and is_sharded(inner_model(model)):
+    config = family.config_with(config, {k: v for k, v in changes.items() if v is not None})
+    stage = family.first_stage if stage is None else stage
+    check_stage(stage)
+    indexers = Indexers(family, family.make_indexers(config), config, stage)
+    if family.makes_indexers and is_sharded(inner):
         agree_on(indexers)
-    return install(model, indexers)
+    attachment = Attachment(model, indexers)
+    if not family.makes_indexers and family.opens_plainly(config, stage):
+        attachment.adapters.note_base()
+    return indexers
 
 
 def detach(model: nn.Module) -> None:
-    """Undoes attach(). A model's own indexers stay, with what they have learnt."""
-    indexers = indexers_of(model)
-    inner = indexers._adapter.model
-    for hook in indexers._calls.hooks:
-        hook.remove()
-    indexers._adapter.remove()
-    indexers._is_attached = False
-    vars(indexers._adapter.config).pop("fulmen")
-    vars(inner.config).pop("fulmen", None)
-    del vars(inner.base_model)[ATTRIBUTE], inner.create_masks_for_generate
+    """Undoes attach(), so that the model runs and saves as the plain one. A model's own indexers
+    stay, with what they have learnt."""
+    indexers_of(model)
+    attachment_of(model).remove()
 
 
 def load(model: nn.Module, folder: str | os.PathLike[str]) -> Indexers:
     """Attaches what Indexers.save() wrote, or loads it into the indexers that are attached.
 
-    An error leaves the model as it was.
+    The saved settings come with the weights. An error leaves the model as it was.
     """
-    return restore(model, *_files.read(Path(folder)), source=str(folder))
+    return restore(model, *files.read(Path(folder)), source=str(folder))
 
 
-def restore(
-    model: Any, settings: dict[str, Any], tensors: dict[str, Tensor], source: str
-) -> Indexers:
+def restore(model: Any, saved: Any, tensors: dict[str, Tensor] | None, source: str) -> Indexers:
+    """`saved` is as Indexers.saved_form gives it. No `tensors` keep a model's own indexers."""
     attached = attached_to(model)
-    indexers = attached or create(
-        model, settings["num_heads"], settings["head_dim"], settings["share_every"]
-    )
-    sizes = {key: getattr(indexers, key) for key in ("num_heads", "head_dim", "share_every")}
-    saved = settings["model"] | {key: settings[key] for key in sizes}
-    for key, value in (indexers._model | sizes).items():
-        if saved.get(key) != value:
+    family = attached.family if attached else family_of(inner_model(model))
+    config, stage = entry.read(saved, source, makes_indexers=family.makes_indexers)
+    check_stage(stage)
+    expected = family.description | ({"share_every": attached.share_every} if attached else {})
+    found = saved.get("model", family.description) | {"share_every": config.share_every}
+    for key, value in expected.items():
+        if found.get(key) != value:
             raise ValueError(
                 f"fulmen.hf: the indexers in {source} are for another model: its {key} was "
-                f"{saved.get(key)!r}, and this one's is {value!r}"
+                f"{found.get(key)!r:.40}, and this one's is {value!r}"
             )
-    shapes = [
-        {n: list(t.shape) for n, t in each.items()} for each in (tensors, indexers._weights())
-    ]
-    for name in sorted({*shapes[0], *shapes[1]}):
-        if shapes[0].get(name) != shapes[1].get(name):
+    family.check(config)
+    if tensors is not None:
+        _check_shapes(tensors, family.weight_shapes(config), source)
+
+    indexers = attached or Indexers(family, family.make_indexers(config), config, stage)
+    _peft.take_out_of(family.model, indexers)
+    family.reshape(indexers.layers, config)
+    indexers.configure(config, stage)
+    if tensors is not None:
+        placed = {n: _placed_as(t, indexers.get_parameter(n)) for n, t in tensors.items()}
+        indexers.load_state_dict(placed)
+    if not attached:
+        Attachment(model, indexers)
+    return indexers
+
+
+def _check_shapes(tensors: dict[str, Tensor], expected: dict[str, Any], source: str) -> None:
+    for name in sorted({*tensors, *expected}):
+        shape = list(tensors[name].shape) if name in tensors else None
+        if shape != expected.get(name):
             raise ValueError(
                 f"fulmen.hf: the indexers in {source} are for another model: {name} should have "
-                f"shape {shapes[1].get(name)}, got {shapes[0].get(name)}"
+                f"shape {expected.get(name)}, got {shape}"
             )
-    rest = {key: settings[key] for key in SETTINGS}
-    try:
-        Indexers(indexers._adapter, {}, **rest)
-    except ValueError as error:
-        raise ValueError(f"fulmen.hf: a setting in {source} is damaged ({error})") from None
-    _peft.take_out_of(inner_model(model), indexers)
-    for name, value in rest.items():
-        setattr(indexers, name, value)
-    indexers.load_state_dict(
-        {n: _placed_as(t, indexers.get_parameter(n)) for n, t in tensors.items()}
-    )
-    return indexers if attached else install(model, indexers)
 
 
 def _placed_as(whole: Tensor, parameter: Tensor) -> Tensor:
     if not isinstance(parameter, DTensor) or isinstance(whole, DTensor):
         return whole
     return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _give_own_config(model: Any) -> None:
+    """Models built from one config share it, and would share what fulmen writes there."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        if id(vars(module).get("config")) in copies:
+            module.config = copies[id(module.config)]

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._indexer import indexer_kl_loss, indexer_topk
+from .._indexer import indexer_kl_loss
 from .._ranges import explicit_ranges
 from ._attach import indexers_of, inner_model
-from ._masks import refusal
-from ._run import LayerInputs
+from ._compat import tensor_parallel_size
+from ._errors import refusal
+from ._inference.observers import LayerInputs
 
 Batch = dict[str, Tensor]
 PARTS = ("recall", "perplexity", "retrieval", "speed")
@@ -35,7 +36,7 @@ def evaluate(
     """
     if not set(parts) <= set(PARTS):
         raise ValueError(f"fulmen.hf: parts should be among {PARTS}, got {parts!r}")
-    if "recall" in parts and (getattr(inner_model(model), "_tp_size", None) or 1) > 1:
+    if "recall" in parts and tensor_parallel_size(inner_model(model)) > 1:
         raise refusal("measuring recall under tensor parallelism")
     inputs = _as_inputs(model, batches)
     report: dict[str, Any] = {}
@@ -130,7 +131,7 @@ def _layers(model: Any, inputs: list[Batch]) -> list[dict[str, Any]]:
     totals: dict[int, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
 
     def measure(x: LayerInputs) -> None:
-        ranges, topk = _ranges(x), x.topk
+        ranges, topk, selected = _ranges(x), x.topk, x.selection()
         options = {"key_range": ranges, "reduction": "sum", **x.loss_options}
         kl = indexer_kl_loss(*x[1:6], attn_scale=x.attn_scale, **options)
         totals[x.layer][:2] += torch.stack([kl.double(), (ranges.diff() > 0).sum()]).cpu()
@@ -138,15 +139,16 @@ def _layers(model: Any, inputs: list[Batch]) -> list[dict[str, Any]]:
             rows = (lengths > topk).nonzero()[:, 0]
             rows = rows[:: max(-(-len(rows) // SAMPLED_QUERIES), 1)]
             for part in rows.split(64) if len(rows) else ():
-                q, w, seen = (t[b, part][None] for t in (x.q, x.w, ranges))
+                seen, chosen = ranges[b, part][None], selected[b, part][None]
                 p = _teacher(x, b, part, seen)
-                chosen = indexer_topk(q, x.k[b, None], w, topk, key_range=seen, **x.topk_options)
                 choices = (
                     chosen.long(),
                     window_keys(_candidates(x, seen), topk),
                     p.topk(topk).indices,
                 )
-                shares = [p.gather(2, keys).sum().item() for keys in choices]
+                shares = [
+                    (p.gather(2, keys.clamp_min(0)) * (keys >= 0)).sum().item() for keys in choices
+                ]
                 totals[x.layer][2:] += torch.tensor([*shares, len(part)])
 
     indexers.stage = "warmup"
@@ -232,7 +234,7 @@ def _retrieval(model: Any, inputs: list[Batch]) -> dict[str, Any]:
     tokens = torch.cat(real)
     length = min(max(x["input_ids"].shape[1] for x in inputs), len(tokens))
     rows = tokens[: len(tokens) // length * length].view(-1, length)
-    passage, distances = probe_distances(length, indexers_of(model)._reach())
+    passage, distances = probe_distances(length, indexers_of(model).topk_tokens)
     result: dict[str, Any] = {"distances": distances, "dense": [], "window": [], "sparse": []}
     for i, distance in enumerate(distances):
         probes = rows.roll(-i * PASSAGES, 0)[:PASSAGES, None].clone()

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ._masks import refusal
+from . import _compat
+from ._errors import refusal
 
 
 def is_sharded(model: Any) -> bool:
@@ -15,12 +16,12 @@ def is_sharded(model: Any) -> bool:
 
 def head_group(model: Any, own_heads: int, all_heads: int) -> Any:
     """The ranks that share a layer's attention heads, or None where each rank has them all."""
-    ranks = getattr(model, "_tp_size", None) or 1
+    ranks = _compat.tensor_parallel_size(model)
     if ranks == 1 or own_heads == all_heads:
         return None
     if own_heads * ranks != all_heads:
         raise refusal(f"a tensor-parallel plan with {own_heads} of {all_heads} heads on a rank")
-    return model._mesh_manager.get_mesh("tp").get_group()
+    return _compat.tensor_parallel_group(model)
 
 
 def refuse_other_plans(model: Any) -> None:

@@ -1,11 +1,12 @@
 """What an indexer chooses among, and how its choice reaches attention and the loss."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._ranges import block_keys
+from .._ranges import block_keys, explicit_ranges
 from ._mask import Mask
 
 
@@ -36,6 +37,12 @@ class Candidates:
     def teacher_keys(self, attn_k: Tensor) -> Tensor:
         return attn_k
 
+    def of_rows(self, rows: slice, q: Tensor, keys: int) -> Any:
+        """For some of the queries q."""
+        part = copy.copy(self)
+        part.key_range = explicit_ranges(self.key_range, q, keys)[:, rows]
+        return part
+
 
 class Pools(Candidates):
     """Runs of `size` tokens, from a sequence's first real one. A query sees the whole pools before
@@ -62,6 +69,11 @@ class Pools(Candidates):
         entries = torch.arange(len(attn_k), device=attn_k.device)[:, None]
         return attn_k.detach()[entries, tokens.clamp(max=attn_k.shape[1] - 1)]
 
+    def of_rows(self, rows: slice, q: Tensor, keys: int) -> Any:
+        part = super().of_rows(rows, q, keys)
+        part.start, part.end, part.whole = (t[:, rows] for t in (self.start, self.end, self.whole))
+        return part
+
 
 class Blocks(Candidates):
     """Blocks of keys, each of which scores its best key. The loss is token by token.
@@ -86,9 +98,31 @@ class Blocks(Candidates):
             self.topk_options["block_start"] = start
 
     def most_seen(self, keys: int) -> int:
+        keys = keys if self.start is None else super().most_seen(keys)
         return (keys + self.size - 1) // self.size
 
     def attended(self, selected: Tensor) -> Mask:
         return Mask(self.key_range, selected, self.size, self.start, self.keys)
 
     scored = attended
+
+    def of_rows(self, rows: slice, q: Tensor, keys: int) -> Any:
+        part = super().of_rows(rows, q, keys)
+        if self.start is not None:
+            part.start = self.start[..., rows]
+            part.topk_options = self.topk_options | {"block_start": part.start}
+        return part
+
+
+def tokens_or_blocks(
+    settings: Any, key_range: Tensor | None, max_keys: int | None, keys: int
+) -> tuple[Candidates, int]:
+    """And how many of them to select. The `settings` count tokens, rounded up to whole blocks."""
+    size = settings.block_size
+    first, last = -(-settings.keep_first // size), -(-settings.keep_last // size)
+    among = Candidates(key_range, max_keys)
+    if size > 1:  # from a range's own start, so that packing and padding change no selection
+        start = None if key_range is None else key_range[..., 0].clamp_min(0)
+        among = Blocks(key_range, max_keys, keys, size, start=start)
+    among.topk_options.update(keep_first=first, keep_last=last)
+    return among, max(-(-settings.topk // size), first + last)

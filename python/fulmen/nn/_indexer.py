@@ -18,7 +18,8 @@ class LightningIndexer(nn.Module):
     The parameters are named as in DeepSeek-V3.2's checkpoints. The first `rope_dim` channels of q
     and k (default: half) rotate: channel i with i + rope_dim / 2, or neighbours if
     `rope_interleaved`. With rope_dim=0 none does. After that they take the `hadamard` transform,
-    and are rounded to the format `quantize`, as serving engines do.
+    and are rounded to the format `quantize`, as serving engines do. `normalize_input` divides x by
+    its root mean square first, and `weights_bias` gives w a bias that starts as ones.
     """
 
     def __init__(
@@ -33,6 +34,8 @@ class LightningIndexer(nn.Module):
         rope_interleaved: bool = False,
         quantize: str | None = None,
         hadamard: bool = False,
+        normalize_input: bool = False,
+        weights_bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -56,18 +59,22 @@ class LightningIndexer(nn.Module):
             )
         check_serving("LightningIndexer", head_dim, quantize, hadamard)
         self.num_heads, self.head_dim = num_heads, head_dim
-        self.quantize, self.hadamard = quantize, hadamard
+        self.quantize, self.hadamard, self.normalize_input = quantize, hadamard, normalize_input
         self.rope_dim, self.rope_base, self.rope_interleaved = rope_dim, rope_base, rope_interleaved
         q_input_size = hidden_size if q_input_size is None else q_input_size
         like: dict[str, Any] = {"device": device, "dtype": dtype}
         self.wq_b = nn.Linear(q_input_size, num_heads * head_dim, bias=False, **like)
         self.wk = nn.Linear(hidden_size, head_dim, bias=False, **like)
         self.k_norm = nn.LayerNorm(head_dim, eps=1e-6, **like)
-        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=False, **like)
+        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=weights_bias, **like)
+        if weights_bias:
+            nn.init.ones_(self.weights_proj.bias)
 
     def reset_parameters(self) -> None:
         for module in (self.wq_b, self.wk, self.k_norm, self.weights_proj):
             module.reset_parameters()
+        if self.weights_proj.bias is not None:
+            nn.init.ones_(self.weights_proj.bias)
 
     def forward(
         self,
@@ -83,6 +90,8 @@ class LightningIndexer(nn.Module):
         each [S,n] or [B,S,n], with n = rope_dim / 2, or with each of those angles twice, as
         transformers gives them.
         """
+        if self.normalize_input:
+            x = nn.functional.rms_norm(x.detach(), x.shape[-1:], eps=1e-6)
         q_input = x if q_input is None else q_input
         hidden_size = self.wk.in_features
         _check_shape("x", x, x.dim() == 3 and x.shape[2] == hidden_size, f"[B, S, {hidden_size}]")

@@ -32,6 +32,8 @@ def select(
         q, w = q[:, first_query:], w[:, first_query:]
         ranges = None if ranges is None else ranges[..., first_query:, :]
     kept = among.topk_options.get("keep_first", 0) + among.topk_options.get("keep_last", 0)
+    if torch.compiler.is_exporting():  # a size that may be 1 would limit the lengths
+        kept = max(kept, 2)
     slots = torch.sym_min(topk, torch.sym_max(among.most_seen(k.shape[1]), kept))
     split = None if ranks is None else RowSplit(ranks, q.shape[1])
     if split is not None:

@@ -11,6 +11,7 @@ from .._ranges import INT32_MAX, SPARE_SLOTS
 STAGES = ("dense", "warmup", "sparse")
 # torch.distributed.checkpoint loads a tensor into one of the same shape.
 SAVED_BYTES = 256
+MOST_KEPT, LARGEST_BLOCK = SPARE_SLOTS // 4, SPARE_SLOTS // 8
 
 
 class Settings(NamedTuple):
@@ -29,9 +30,9 @@ class Settings(NamedTuple):
             )
         for name, value, lowest, highest in [
             ("topk", self.topk, 1, INT32_MAX),
-            ("keep_first", self.keep_first, 0, SPARE_SLOTS // 4),
-            ("keep_last", self.keep_last, 0, SPARE_SLOTS // 4),
-            ("block_size", self.block_size, 1, SPARE_SLOTS // 8),
+            ("keep_first", self.keep_first, 0, MOST_KEPT),
+            ("keep_last", self.keep_last, 0, MOST_KEPT),
+            ("block_size", self.block_size, 1, LARGEST_BLOCK),
         ]:
             if not hasattr(value, "__index__"):
                 raise TypeError(f"SparseAttention: {name} should be an int, got {value!r}")
@@ -44,12 +45,6 @@ class Settings(NamedTuple):
                 f"got {self.keep_first} + {self.keep_last}"
             )
         return Settings(self.stage, *map(int, self[1:]))
-
-    def in_blocks(self) -> tuple[int, int, int]:
-        """topk, keep_first and keep_last, each rounded up."""
-        size = self.block_size
-        first, last = -(-self.keep_first // size), -(-self.keep_last // size)
-        return max(-(-self.topk // size), first + last), first, last
 
     def to_tensor(self) -> Tensor:
         """As bytes of JSON, which a state dict keeps even if it is cast to bf16."""

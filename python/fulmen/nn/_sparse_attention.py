@@ -9,7 +9,7 @@ from .._groups import Group, name_of
 from .._ranges import count_nonempty_rows
 from ..distributed import ContextParallel
 from ._cache import SparseCache
-from ._candidates import Blocks, Candidates
+from ._candidates import Candidates, tokens_or_blocks
 from ._compiled_gradients import Trained
 from ._inference import Index, attend, select
 from ._kept_losses import KeptLosses
@@ -113,7 +113,7 @@ class SparseAttention(nn.Module):
         if cache is not None:
             k, v, index_k = cache.extended(self, k, v, None if index is None else index[1])
             index = None if index is None else (index[0], index_k, index[2])
-        among, topk = self._candidates(key_range, max_keys, k.shape[1])
+        among, topk = tokens_or_blocks(self._settings, key_range, max_keys, k.shape[1])
         if selects:
             selection = among.attended(select(index, among, topk))
         mask = selection if stage == "sparse" and selection is not None else Mask(key_range)
@@ -176,18 +176,6 @@ class SparseAttention(nn.Module):
         rope = None if rope is None else (rope[0].detach(), rope[1].detach())
         q, k, w = self.indexer(x.detach(), q_input, positions=positions, rope=rope)
         return q, k if context is None else context.gather(k), w
-
-    def _candidates(
-        self, key_range: Tensor | None, max_keys: int | None, keys: int
-    ) -> tuple[Candidates, int]:
-        """And how many of them to select."""
-        size, (topk, first, last) = self._settings.block_size, self._settings.in_blocks()
-        among = Candidates(key_range, max_keys)
-        if size > 1:  # from a range's own start, so that packing and padding change no selection
-            start = None if key_range is None else key_range[..., 0].clamp_min(0)
-            among = Blocks(key_range, max_keys, keys, size, start=start)
-        among.topk_options.update(keep_first=first, keep_last=last)
-        return among, topk
 
     def _collects_gradients(self) -> bool:
         return self._kept is not None and self._kept.overrides_no_grad()

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._attention import attention, sparse_attention
-from .._groups import Group, all_reduced, replicated_like
+from .._groups import Group, all_reduced, name_of, replicated_like
 from .._indexer import indexer_kl_loss
-from .._ranges import stated_ranges
+from .._ranges import explicit_ranges, stated_ranges
 from .._rows import indexer_kl_loss_by_rows
 from ._candidates import Candidates
 from ._inference import Index
@@ -35,11 +35,14 @@ def indexer_loss(
     reduction: str,
     *,
     by_rows: bool = False,
+    row_weight: Tensor | None = None,
 ) -> Tensor:
     """The KL loss over `mask`, which counts the indexer's keys. `by_rows` says that the teacher's
     ranks have equal numbers of heads, so that a dense loss needs less traffic."""
     options: dict[str, Any] = {**mask.arguments(), **among.loss_options, "reduction": reduction}
     options.update(attn_scale=teacher.scale, attn_lse=teacher.lse, head_group=teacher.head_group)
+    if row_weight is not None:
+        options["row_weight"] = row_weight
     tensors = *index, teacher.q, among.teacher_keys(teacher.k)
     if mask.indices is not None:
         return indexer_kl_loss(*tensors, **options)
@@ -48,6 +51,31 @@ def indexer_loss(
         options["attn_k_is_replicated"] = teacher.k_is_replicated
         return indexer_kl_loss_by_rows(*tensors, **options)
     return indexer_kl_loss(*tensors, **options)
+
+
+def far_keys(
+    teacher: Teacher, key_range: Tensor | None, sink: Tensor | None, first: int, last: int
+) -> tuple[Tensor, Tensor]:
+    """Each range without its `first` and `last` keys, and the share [B,Sq] of the teacher's
+    attention that is left for it. The teacher's lse covers those keys and the sink.
+
+    They take at most a quarter and a half of a range, so that short documents teach too."""
+    assert teacher.lse is not None
+    q, k, lse = teacher.q.detach(), teacher.k.detach(), teacher.lse.detach()
+    start, end = explicit_ranges(key_range, q, k.shape[1]).clamp(0, k.shape[1]).unbind(-1)
+    end = end.maximum(start)
+    low = start + ((end - start) // 4).clamp_max(first)
+    high = end - ((end - start) // 2).clamp_max(last)
+    # The few near keys cost far less to read than the rest.
+    near = torch.zeros_like(lse) if sink is None else (sink.detach()[:, None] - lse).exp()
+    for bounds in [(high, end), (start, low)][: 2 if first else 1]:
+        ranges = torch.stack(bounds, -1)
+        part = attention(q, k, k[..., :0], scale=teacher.scale, key_range=ranges)[1]
+        near = near + (part - lse).exp()
+    sums = torch.stack([1 - near, torch.ones_like(near)]).sum(2)
+    if (group := name_of(teacher.head_group, "head_group")) is not None:
+        sums = all_reduced(sums, group)
+    return torch.stack([low, high], -1), (sums[0] / sums[1]).clamp_min(0).where(high > low, 0)
 
 
 def recall_sum(

@@ -1,0 +1,110 @@
+"""`generate` at its defaults, over the fastest dense way, beside the floor of no attention."""
+
+import statistics
+from functools import partial
+from typing import Any
+
+import fulmen
+import torch
+from measure import Job, Report, now, peak_mib
+from torch import Tensor
+
+TOPK, LONG, SHORT, STEPS, ROUNDS = 1024, 32768, 900, 12, 7
+SHAPES = {"Qwen3-0.6B's shape": 8, "the same with four heads for each key head": 4}  # key heads
+
+
+def two_layers(key_heads: int, kind: str) -> Any:
+    """Of Qwen3-0.6B's shape, with a small vocabulary."""
+    import transformers  # the other benchmarks run without it
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": key_heads, "head_dim": 128}
+    rest = {"vocab_size": 256, "max_position_embeddings": 40960, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model("qwen3", **sizes, **heads, **rest)
+    transformers.AttentionInterface.register(
+        "none", lambda _, q, *__, **___: (q.transpose(1, 2), None)
+    )
+    attention = "none" if kind == "floor" else "sdpa"
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    if kind in ("sparse", "dense stage"):
+        fulmen.hf.attach(model, topk=TOPK, stage=kind.split()[0])
+    return model.eval()
+
+
+class Decoding:
+    """A sequence that goes on from a cache of `tokens` keys."""
+
+    def __init__(self, key_heads: int, kind: str, tokens: int) -> None:
+        import transformers
+
+        self.model, self.seconds = two_layers(key_heads, kind), list[float]()
+        tokens = 1 if kind == "floor" else tokens
+        self.ids = torch.randint(256, (1, tokens + 1))
+        room = tokens + (ROUNDS + 1) * STEPS + 1
+        static = partial(transformers.StaticCache, max_cache_len=room)
+        make: Any = static if kind == "stock, static cache" else transformers.DynamicCache
+        self.cache = make(config=self.model.config)
+        if kind == "sparse":  # the indexers' keys decide which keys a step reads
+            self.model(self.ids[:, :-1], cache=self.cache, logits_to_keep=1)
+        for layer in range(2) if kind != "sparse" else ():
+            self.cache.update(*torch.randn(2, 1, key_heads, tokens, 128), layer)
+
+    def go_on(self) -> None:
+        moments = []
+
+        def note(ids: Tensor, scores: Tensor) -> Tensor:
+            moments.append(now())
+            return scores
+
+        options = {"cache": self.cache, "max_new_tokens": STEPS, "logits_processor": [note]}
+        self.ids = self.model.generate(self.ids, **options)
+        self.seconds += torch.tensor(moments, dtype=torch.float64).diff().tolist()
+
+
+def compare(report: Report, seconds: dict[str, float], goal: float) -> None:
+    report.times(seconds)
+    dense = min(value for kind, value in seconds.items() if kind not in ("sparse", "floor"))
+    report.add("over the fastest dense way", dense / seconds["sparse"], "x", at_least=goal)
+    report.add("the floor, over the fastest dense way", dense / seconds["floor"], "x")
+
+
+@torch.no_grad()
+def steps(report: Report) -> None:
+    kinds = ("stock", "stock, static cache", "dense stage", "sparse", "floor")
+    for shape, key_heads in SHAPES.items():
+        for tokens, goal in [(LONG, 2.5), (SHORT, 0.9)]:
+            report.begin(f"A decoding step after {tokens} tokens: {shape}, top-{TOPK}, fp32")
+            runs = {kind: Decoding(key_heads, kind, tokens) for kind in kinds}
+            for _ in range(ROUNDS):
+                for run in runs.values():
+                    run.go_on()
+            compare(report, {kind: statistics.median(x.seconds) for kind, x in runs.items()}, goal)
+
+
+def prompt_job(key_heads: int, kind: str, tokens: int) -> Job:
+    ids = torch.randint(256, (1, tokens))
+    return partial(two_layers(key_heads, kind).generate, ids, max_new_tokens=1)
+
+
+def prompt(report: Report) -> None:
+    for shape, key_heads in SHAPES.items():
+        report.begin(f"A prompt of {LONG} tokens, timed once: {shape}, top-{TOPK}, fp32")
+        seconds = {}
+        for kind in ("stock", "sparse", "dense stage", "floor"):
+            job, start = prompt_job(key_heads, kind, LONG), now()
+            job()
+            seconds[kind] = now() - start
+        compare(report, seconds, 2.0)
+
+
+def prompt_memory(report: Report) -> None:
+    report.begin("A prompt's memory, with its cache, at 1280 and 12,800 tokens: Qwen3-0.6B's shape")
+    growth = {}
+    for kind in ("stock", "sparse"):
+        short, long = (peak_mib(prompt_job, 8, kind, tokens) for tokens in (1280, 12800))
+        report.add(f"{kind} (from {short:.0f} MiB)", long, "MiB")
+        growth[kind] = long / short
+    report.add("its growth, over the stock model's", growth["sparse"] / growth["stock"], at_most=1)
+
+
+BENCHMARKS = {"generate": steps, "prompt": prompt, "prompt-memory": prompt_memory}

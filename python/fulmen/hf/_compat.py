@@ -1,0 +1,62 @@
+"""Every private name of transformers, PEFT and accelerate that fulmen.hf uses.
+
+test/hf/test_hf_compat.py checks each, and pyproject.toml bounds the versions.
+"""
+
+from typing import Any
+
+from transformers import modeling_utils
+from transformers.utils import cached_file
+
+CLIP_GRADIENTS = "_clip_grad_norm"  # Trainer's method
+FROM_AUTO = "_from_auto"  # an option that an Auto class adds
+FROM_CONFIG = "_from_config"  # what an Auto class calls on a model's class
+
+
+def attention_of(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_of(config: Any, implementation: str | None) -> None:
+    config._attn_implementation = implementation
+
+
+def uses_attention_interface(model: Any) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def are_adapters_disabled(peft_model: Any) -> bool:
+    return peft_model._adapters_disabled
+
+
+def is_hooked(module: Any) -> bool:
+    """By accelerate, for a device_map."""
+    return hasattr(module, "_hf_hook")
+
+
+def is_offloaded(module: Any) -> bool:
+    return getattr(getattr(module, "_hf_hook", None), "offload", False)
+
+
+def tensor_parallel_size(model: Any) -> int:
+    return getattr(model, "_tp_size", None) or 1
+
+
+def tensor_parallel_group(model: Any) -> Any:
+    return model._mesh_manager.get_mesh("tp").get_group()
+
+
+def clip_sharded_gradients(trainer: Any, module: Any, limit: float) -> Any:
+    return trainer._mixed_mesh_grad_norm(module, limit)
+
+
+def optional_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+    """The local path of a file in a folder or on the hub."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def weight_files(name: str, options: dict[str, Any], hub: Any) -> list[str]:
+    """Those that from_pretrained reads under these options."""
+    picks = (options.get(key) for key in ("variant", "gguf_file", "use_safetensors"))
+    resolve: Any = modeling_utils._get_resolved_checkpoint_files
+    return resolve(name, *picks, None, False, download_kwargs=hub)[0]

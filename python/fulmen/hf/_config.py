@@ -1,0 +1,139 @@
+"""The settings of a model's indexers, as one value that is checked when it is made."""
+
+from dataclasses import MISSING, dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from .._ranges import INT32_MAX
+from ..nn._indexer import MOST_CHANNELS, MOST_HEADS, check_serving
+from ..nn._settings import LARGEST_BLOCK, MOST_KEPT
+
+MOST_WIDTH = 65536  # heads times channels
+LONGEST_CONTEXT = 32768  # that the recommended settings aim at
+
+
+def _setting(
+    kind: type,
+    default: Any = MISSING,
+    within: Any = None,
+    *,
+    fixed: bool = False,
+    v1: Any = MISSING,
+) -> Any:
+    """A `fixed` setting shapes the weights. `v1` is its value in format version 1, if another."""
+    return field(
+        default=default, metadata={"kind": kind, "within": within, "fixed": fixed, "v1": v1}
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """docs/transformers.md explains each setting. Those that are None follow the others."""
+
+    num_heads: int = _setting(int, within=(1, MOST_HEADS), fixed=True)
+    head_dim: int = _setting(int, within=(1, MOST_CHANNELS), fixed=True)
+    topk: int = _setting(int, within=(1, INT32_MAX))
+    block_size: int | None = _setting(int, None, (1, LARGEST_BLOCK), v1=1)
+    keep_first: int | None = _setting(int, None, (0, MOST_KEPT), v1=0)
+    keep_last: int | None = _setting(int, None, (0, MOST_KEPT), v1=0)
+    rope_dim: int = _setting(int, 0, (0, MOST_CHANNELS), fixed=True)
+    rope_base: float = _setting(float, 10000.0, (1, 1e15), fixed=True)
+    normalize_input: bool = _setting(bool, True, fixed=True, v1=False)
+    share_every: int = _setting(int, 1, (1, 4096), fixed=True)
+    distill_shared: bool | None = _setting(bool, None, v1=False)
+    quantize: str | None = _setting(str, None)
+    hadamard: bool = _setting(bool, False)
+    loss_weight: float = _setting(float, 1.0, (0, 1e15))
+    loss_skips_last: int | None = _setting(int, None, (0, MOST_KEPT), v1=0)
+    position_jump: int = _setting(int, LONGEST_CONTEXT, (0, INT32_MAX), v1=0)
+    repeats: int = _setting(int, 4, (0, 16), v1=0)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is not None or each.default is not None:
+                object.__setattr__(self, each.name, _checked(each.name, value, each.metadata))
+        check_serving("fulmen.hf", self.head_dim, self.quantize, self.hadamard)
+        kept = (self.keep_first or 0) + (self.keep_last or 0)
+        for name, value, most in [
+            ("num_heads times head_dim", self.num_heads * self.head_dim, MOST_WIDTH),
+            ("keep_first + keep_last", kept, self.topk),
+            ("rope_dim", self.rope_dim, self.head_dim),
+            ("loss_skips_last", self.loss_skips_last or 0, self._followers()["keep_last"]),
+        ]:
+            if value > most:
+                raise ValueError(f"fulmen.hf: {name} should be at most {most}, got {value}")
+        if self.rope_dim % 2:
+            raise ValueError(f"fulmen.hf: rope_dim should be even, got {self.rope_dim}")
+
+    @classmethod
+    def recommended(
+        cls, model_config: Any, topk: int | None = None, **changes: Any
+    ) -> "IndexerConfig":
+        """For a model with that transformers config. The top-k defaults to a sixteenth of its
+        context, from 128 to 2048."""
+        heads, hidden_size = (
+            size_of(model_config, n) for n in ("num_attention_heads", "hidden_size")
+        )
+        dim = size_of(model_config, "head_dim") or hidden_size // heads
+        width = heads * 2 * dim // (16 if heads * dim >= 16 * 128 else 8)
+        sizes = {
+            "num_heads": max(min(width // 64, 4), width // 128, 2),
+            "head_dim": max(min(width // 2, 64), 1),
+        }
+        context = min(size_of(model_config, "max_position_embeddings") or 0, LONGEST_CONTEXT)
+        return cls(**sizes | changes, topk=max(context // 16, 128) if topk is None else topk)
+
+    def resolved(self) -> "IndexerConfig":
+        """With a value for each setting that follows the others."""
+        return replace(self, **self._followers())
+
+    def _followers(self) -> dict[str, Any]:
+        def given(value: Any, otherwise: Any) -> Any:
+            return otherwise if value is None else value
+
+        size = given(self.block_size, 4 if self.topk >= 64 else 1)
+        first = given(self.keep_first, min(8, self.topk // 8, self.topk - (self.keep_last or 0)))
+        last = given(self.keep_last, min(self.topk // 4, self.topk - first, MOST_KEPT))
+        return {
+            "block_size": size,
+            "keep_first": first,
+            "keep_last": last,
+            "distill_shared": given(self.distill_shared, self.share_every > 1),
+            # The last block that is kept may hold one key.
+            "loss_skips_last": given(self.loss_skips_last, min(32, max(last - size + 1, 0))),
+        }
+
+
+SETTINGS = tuple(each.name for each in fields(IndexerConfig))
+FIXED = tuple(each.name for each in fields(IndexerConfig) if each.metadata["fixed"])
+
+
+def version_1_settings(head_dim: int) -> dict[str, Any]:
+    """What format version 1 means where it says nothing, and a new indexer differs."""
+    values = {each.name: each.metadata["v1"] for each in fields(IndexerConfig)}
+    rotation = {"rope_dim": head_dim // 4 * 2, "rope_base": 10000.0}
+    return {name: value for name, value in values.items() if value is not MISSING} | rotation
+
+
+def has_version_1_weights(config: IndexerConfig) -> bool:
+    """Any other indexer has a bias on w, by which a state dict shows its version."""
+    old = version_1_settings(config.head_dim)
+    return all(getattr(config, name) == old[name] for name in FIXED if name in old)
+
+
+def size_of(model_config: Any, name: str) -> Any:
+    """Through a dict, because a config refuses to give a size that some layers replace."""
+    text = model_config.get_text_config()
+    return text.to_dict().get(text.attribute_map.get(name, name)) or getattr(text, name, None)
+
+
+def _checked(name: str, value: Any, rules: Any) -> Any:
+    kind, within = rules["kind"], rules["within"]
+    accepted = {int: Integral, float: Real}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise ValueError(f"fulmen.hf: {name} should be of type {kind.__name__}, got {value!r:.40}")
+    if within and not within[0] <= value <= within[1]:
+        limit = f"at most {within[1]}" if value > within[1] else f"at least {within[0]}"
+        raise ValueError(f"fulmen.hf: {name} should be {limit}, got {value!r:.40}")
+    return kind(value)

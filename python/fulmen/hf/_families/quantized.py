@@ -1,0 +1,57 @@
+"""Gives a model's own indexers weights that can be saved and trained."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+# A quantisation config lists the modules that it leaves alone under one of these.
+SKIP_LISTS = ("llm_int8_skip_modules", "modules_to_not_convert")
+
+
+def matrix_of(linear: Any, like: Tensor) -> Tensor:
+    """A linear layer's weight, also if it is quantised, sharded, or has an adapter."""
+    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter:
+        return linear.weight
+    return linear(torch.eye(linear.in_features, dtype=like.dtype, device=like.device)).T
+
+
+@torch.no_grad()
+def dequantize(indexer: nn.Module, model: Any) -> None:
+    """Replaces its quantised linear layers by float copies."""
+    names = {module: name for name, module in model.named_modules()}
+    for parent in list(indexer.modules()):
+        for name, linear in parent.named_children():
+            if (
+                not isinstance(linear, nn.Linear)
+                or linear.weight.element_size() > 1
+                and (not hasattr(linear.weight, "quant_state"))
+            ):
+                continue
+            like = torch.empty(0, dtype=model.dtype, device=linear.weight.device)
+            bias, linear.bias = linear.bias, None  # type: ignore[assignment]
+            copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
+            copy.weight, copy.bias = nn.Parameter(matrix_of(linear, like).contiguous()), bias
+            setattr(parent, name, copy.train(linear.training))
+            _leave_unquantized(model, names[linear])
+
+
+def _leave_unquantized(model: Any, name: str) -> None:
+    """So that a saved model opens with the float copies."""
+    config = model.config.quantization_config
+    for key in (key for key in SKIP_LISTS if hasattr(config, key)):
+        # A list of its own replaces the default one.
+        skipped = getattr(config, key) or model.hf_quantizer.modules_to_not_convert
+        setattr(config, key, [*skipped, name])
+
+
+def widen(indexers: nn.Module) -> list[tuple[nn.Parameter, torch.dtype]]:
+    """To fp32, as small steps vanish in 16 bits. Returns what it changed, with the old dtype.
+
+    FSDP wants one dtype in a layer, so sharded weights keep theirs."""
+    narrow = [p for p in indexers.parameters() if p.element_size() < 4]
+    widened = [(p, p.dtype) for p in narrow if not isinstance(p, DTensor)]
+    for parameter, _ in widened:
+        parameter.data = parameter.data.float()
+    return widened

@@ -1,0 +1,1 @@
+"""The saved formats: whole models, PEFT adapters, and the indexers alone."""

@@ -1,0 +1,225 @@
+"""Opens a checkpoint with its indexers."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from .. import _compat
+from .._attach import attach, attached_to, attachment_of, inner_model, load, restore
+from .._families import family_of
+from .._inference.layer import IMPLEMENTATION
+from . import entry, files
+from .adapters import ADAPTER_CONFIG, has_model_weights, read_adapter_config
+from .model_config import MODEL_TYPE, plain_copy
+
+HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# A config has these too, but they are the loader's to apply.
+LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config", "distributed_config")
+
+
+def from_pretrained(
+    folder: str | os.PathLike[str], *, topk: int | None = None, **options: Any
+) -> Any:
+    """Opens what save_pretrained, a Trainer checkpoint, a PEFT adapter or `fulmen convert` wrote,
+    with its indexers attached. `topk` replaces the saved one, and `base_model` the folder that an
+    adapter names. The other options go to transformers."""
+    model = open_model(os.fspath(folder), **options)
+    if attached_to(model) is None:
+        if family_of(inner_model(model)).makes_indexers:
+            raise ValueError(
+                f"fulmen.hf: {folder} was saved without indexers. fulmen.hf.attach gives a model "
+                "new ones, and `fulmen convert` trains them."
+            )
+        attach(model)
+    return _with_topk(model, topk)
+
+
+def open_model(name: str, kind: Any = None, **options: Any) -> Any:
+    """With the indexers that it was saved with, if any. `kind` defaults to its saved class."""
+    hub = _hub_options(options)
+    if _is_adapter(name, hub):
+        return _open_adapter(name, kind, options)
+    rest = {key: options.pop(key) for key in LOADER_OPTIONS if key in options}
+    rest |= {key: options[key] for key in ("trust_remote_code", "gguf_file") if key in options}
+    config = options.pop("config", None)
+    if config is None:
+        config, options = _read_config(name, hub, options)
+    saved: Any = getattr(config, "fulmen", None)
+    is_named = isinstance(saved, dict) and "base_architectures" in saved
+    names = (saved["base_architectures"] if is_named else config.architectures) or [""]
+    kind = kind or getattr(transformers, str(names[0]), transformers.AutoModelForCausalLM)
+    return _open_weights(kind, name, config, **options | rest | hub)
+
+
+def open_with_config(
+    auto_class: Any, name: Any, config: Any, *args: Any, topk: int | None = None, **options: Any
+) -> Any:
+    """For an Auto class, which has read the config and applied its options to it."""
+    name = os.fspath(name)
+    options.pop(_compat.FROM_AUTO, None)  # the Auto class is called again, and adds it again
+    if config is not None and not _is_adapter(name, _hub_options(options)):
+        return _with_topk(_open_weights(auto_class, name, config, *args, **options), topk)
+    options.pop("adapter_kwargs", None)
+    wants_report = options.pop("output_loading_info", False)
+    if config is not None:  # of an adapter's folder, so the base model needs its options again
+        saved = vars(transformers.AutoConfig.from_pretrained(name, **_hub_options(options)))
+        changed = {k: v for k, v in vars(config).items() if k[0] != "_" and saved.get(k) != v}
+        options = changed | options
+    model = _with_topk(open_model(name, auto_class, **options), topk)
+    return (model, {"missing_keys": set(), "unexpected_keys": set()}) if wants_report else model
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+
+
+def _with_topk(result: Any, topk: int | None) -> Any:
+    if topk is not None:
+        attachment_of(result[0] if isinstance(result, tuple) else result).indexers.topk = topk
+    return result
+
+
+def _read_config(name: str, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """And the options that are not the config's."""
+    fields = transformers.PreTrainedConfig.get_config_dict(name, **hub)[0]
+    saved = fields["fulmen"] if fields.get("model_type") == MODEL_TYPE else {}
+    code = (saved.get("base_auto_map") or {}).get("AutoConfig")
+    if not (code and options.get("trust_remote_code")):
+        return transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **options)
+    kind: Any = get_class_from_dynamic_module(code, name, **hub)
+    kind.register_for_auto_class()
+    fields["model_type"] = saved["base_type"]
+    return kind.from_dict(fields, return_unused_kwargs=True, name_or_path=name, **options)
+
+
+def _open_weights(kind: Any, name: str, config: Any, *args: Any, **options: Any) -> Any:
+    hub, saved = _hub_options(options), getattr(config, "fulmen", None)
+    source = f"the fulmen entry in {name}'s config.json"
+    if saved is not None:
+        entry.read(saved, source)  # before the weights are read
+    config, wants_report = plain_copy(config), options.pop("output_loading_info", False)
+    if _compat.attention_of(config) == IMPLEMENTATION:  # as TRL asks for its reference model
+        _compat.set_attention_of(config, None)
+
+    verbosity = transformers.logging.get_verbosity()
+    if saved is not None:  # its report would list the indexers' tensors as unexpected
+        transformers.logging.set_verbosity_error()
+    try:
+        model, report = kind.from_pretrained(
+            name, *args, config=config, output_loading_info=True, **options
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+    if newer := _newer_indexers(name, saved, hub):
+        load(model, newer)
+    elif saved is not None:
+        _restore_from_weights(model, name, saved, source, options)
+    if saved is not None:
+        report["unexpected_keys"] = {k for k in report["unexpected_keys"] if ".indexer." not in k}
+        for key in ("missing_keys", "unexpected_keys"):
+            if report[key]:
+                transformers.logging.get_logger("transformers.modeling_utils").warning(
+                    f"{name} has {key.replace('_', ' ')}: {sorted(report[key])}"
+                )
+    if attached_to(model) is not None:
+        attachment_of(model).adapters.note_base()
+    return (model, report) if wants_report else model
+
+
+def _saved_indexers(name: str, hub: dict[str, Any]) -> Path | None:
+    """The local folder of what Indexers.save wrote there."""
+    path = _compat.optional_file(name, files.SETTINGS, hub)
+    if path is None:
+        return None
+    _compat.optional_file(name, files.read_settings(Path(path).parent)["weights"], hub)
+    return Path(path).parent
+
+
+def _newer_indexers(name: str, saved: Any, hub: dict[str, Any]) -> Path | None:
+    """Those that were saved beside the model after it."""
+    folder = _saved_indexers(name, hub)
+    if folder is None or saved is None:
+        return folder
+    is_older = saved.get("older_indexers") == files.digest((folder / files.SETTINGS).read_bytes())
+    # Version 1 did not record the order, and took the model's.
+    return None if is_older or files.read_settings(folder)["format_version"] == 1 else folder
+
+
+def _restore_from_weights(
+    model: Any, name: str, saved: dict[str, Any], source: str, options: dict[str, Any]
+) -> None:
+    family: Any = family_of(model)
+    if not family.makes_indexers:  # transformers has loaded them, and applied a top-k of the user's
+        config, stage = entry.read(saved, source, makes_indexers=False)
+        config = replace(config, topk=family.own_config().topk)
+        restore(model, entry.written(config, stage), None, name)
+        return
+    numbers = {holder: number for number, holder in family.layers.items()}
+    prefixes = {
+        _tail(path): f"layers.{numbers[m]}." for path, m in model.named_modules() if m in numbers
+    }
+    tensors = {}
+    for file in _compat.weight_files(name, options, _hub_options(options)):
+        for key, tensor in _indexer_tensors(file).items():
+            path, _, rest = key.partition(".indexer.")
+            tensors[prefixes.get(_tail(path), path + ".") + rest] = tensor
+    if not tensors:
+        raise ValueError(
+            f"fulmen.hf: {name} has the indexers' settings but not their weights. A model loses "
+            "them when plain transformers opens and saves a checkpoint of format version 1."
+        )
+    restore(model, saved, tensors, name)
+
+
+def _indexer_tensors(path: str) -> dict[str, Tensor]:
+    if not path.endswith(".safetensors"):
+        weights = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {key: tensor for key, tensor in weights.items() if ".indexer." in key}
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys() if ".indexer." in key}  # noqa: SIM118
+
+
+def _tail(path: str) -> str:
+    """From the layer's number on: a checkpoint may have other names before that."""
+    return re.sub(r"^.*?(?=\b\d+\.)", "", path)
+
+
+def _is_adapter(name: str, hub: dict[str, Any]) -> bool:
+    path = _compat.optional_file(name, ADAPTER_CONFIG, hub)
+    return path is not None and not has_model_weights(Path(path).parent)
+
+
+def _open_adapter(name: str, kind: Any, options: dict[str, Any]) -> Any:
+    import peft
+
+    hub = _hub_options(options)
+    config = read_adapter_config(str(_compat.optional_file(name, ADAPTER_CONFIG, hub)))
+    base = options.pop("base_model", None) or config.base_model_name_or_path
+    if not base:
+        raise ValueError(
+            f"fulmen.hf: the adapter in {name} does not name its base model. Pass base_model=, "
+            "with a folder or a model."
+        )
+    is_trainable, folder = options.pop("is_trainable", False), _saved_indexers(name, hub)
+    options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    if not isinstance(base, torch.nn.Module):
+        base = open_model(os.fspath(base), kind, **options, revision=config.revision)
+    if folder:  # first too, since the adapter may have weights for them
+        load(base, folder)
+    model = peft.PeftModel.from_pretrained(
+        base, name, config=config, is_trainable=is_trainable, **hub
+    )
+    if folder:
+        load(model, folder).requires_grad_(is_trainable)
+    if attached_to(model) is not None:
+        attachment_of(model).adapters.follow(model)
+    return model

@@ -1,0 +1,1 @@
+"""What training adds around the forward pass of fulmen.hf._inference."""

@@ -1,0 +1,204 @@
+"""The owner of the indexers' loss. It applies that loss once, or raises."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._inference.call import CALL
+from .._parallel import reduce_gradients_after
+from .lesson import Lesson
+
+ADVICE = (
+    "Call fulmen.hf.prepare(trainer), or in your own loop {}. If they should stand still, set "
+    "indexers.track_loss = False."
+)
+NO_GRADIENT = "fulmen.hf: a training step gave the indexers no gradient. " + ADVICE.format(
+    "add indexers.loss to your loss"
+)
+FROZEN = "fulmen.hf: the indexers are frozen, and were never trained. " + ADVICE.format(
+    "call indexers.requires_grad_()"
+)
+TWICE = (
+    "fulmen.hf: the model's loss includes indexers.loss, and the two were differentiated apart, "
+    "which would count it twice. Call backward() on the model's loss, or once on their sum."
+)
+
+
+class IndexerLoss:
+    def __init__(self, indexers: Any) -> None:
+        self.indexers, self.family = indexers, indexers.family
+        self.model_names = list(inspect.signature(type(self.family.model).forward).parameters)[1:]
+        self.is_due = False  # a pass has given a loss, and no step has been checked since
+        self.was_compiled = self.saw_backward = self.has_trained = False
+        # Holds `loss` for users, `automatic` for fulmen to add, and what `collecting` sets.
+        self.thread = threading.local()
+
+    def register(self) -> list[Any]:
+        decoder = self.family.decoder
+        _watched().add(self)
+        return [
+            decoder.register_forward_pre_hook(self.begin, with_kwargs=True),
+            decoder.register_forward_hook(self.end, with_kwargs=True),
+            self.family.model.register_forward_hook(self.add_to_output, with_kwargs=True),
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"thread": None, "is_due": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, thread=threading.local())
+        _watched().add(self)
+
+    def value(self) -> Tensor | None:
+        return getattr(self.thread, "loss", None)
+
+    @contextmanager
+    def collecting(self, is_evaluation: bool) -> Iterator[list[Tensor]]:
+        """For a trainer that adds the losses of the passes within by itself."""
+        self.thread.collected, self.thread.is_evaluation = [], is_evaluation
+        try:
+            yield self.thread.collected
+        finally:
+            self.thread.collected, self.thread.is_evaluation = None, False
+
+    def begin(self, decoder: Any, args: Any, options: dict[str, Any]) -> None:
+        call = options.get(CALL)
+        self.thread.loss = self.thread.automatic = None
+        if call is not None and self._is_wanted(call):
+            if not torch.compiler.is_compiling() and self.is_due and self.saw_backward:
+                self.check()
+            call.lesson = Lesson(call)
+
+    def _is_wanted(self, call: Any) -> bool:
+        track = self.indexers.track_loss
+        if call.stage == "dense" or call.reference is not None or not (track or track is None):
+            return False
+        if torch.is_grad_enabled():
+            return bool(track) or not torch.compiler.is_exporting()
+        return not call.has_cache and (track or getattr(self.thread, "is_evaluation", False))
+
+    def end(self, decoder: Any, args: Any, options: dict[str, Any], output: Any) -> Any:
+        call = options[CALL]
+        if getattr(call, "lesson", None) is None:
+            return None
+        loss, call.lesson = call.lesson.finish(), None
+        reduce_gradients_after(loss, self.family.model)
+        self.thread.loss, automatic = _OneRoute.apply(loss, torch.compiler.is_compiling())
+        if torch.is_grad_enabled() and call.settings.loss_weight != 0:
+            self.is_due, self.was_compiled = True, torch.compiler.is_compiling()
+            if decoder.training and not self.was_compiled and output[0].requires_grad:
+                output[0].register_hook(self._note_backward)
+        collected = getattr(self.thread, "collected", None)
+        if collected is None:
+            self.thread.automatic = automatic
+            return None
+        collected.append(automatic)
+        return _with_first(output, "last_hidden_state", _SeenByDDP.apply(output[0], loss))
+
+    def add_to_output(self, model: Any, args: Any, options: dict[str, Any], output: Any) -> Any:
+        automatic = getattr(self.thread, "automatic", None)
+        if automatic is None or not model.training:
+            return None
+        own = output[0] if isinstance(output, tuple) else output.get("loss")
+        if own is None or own.dim() > 0:
+            return None
+        given = dict(zip(self.model_names, args, strict=False)) | options
+        share = torch.as_tensor(share_of_labels(given, given.get("num_items_in_batch"))).to(own)
+        added = self.indexers.settings.loss_weight * automatic.to(own.device) * share
+        return _with_first(output, "loss", own + added)
+
+    def _note_backward(self, grad: Tensor) -> None:
+        """The next pass then checks, for a loop that has no torch optimizer."""
+        self.saw_backward = self.is_due
+
+    def check(self) -> None:
+        """Raises unless the backward pass has reached the indexers, or they may stand still."""
+        self.is_due = self.saw_backward = False
+        holders = (self.family.holder(int(number)) for number in self.indexers.layers)
+        trainable = [p for each in holders for p in each.indexer.parameters() if p.requires_grad]
+        if not trainable:
+            if not (self.has_trained or self.family.is_trained()):
+                raise RuntimeError(FROZEN)
+            self.has_trained = True
+            return
+        gradients = [p.grad for p in trainable if p.grad is not None]
+        if not gradients:
+            raise RuntimeError(NO_GRADIENT)
+        # A compiled graph gives zeros instead. Reading them waits for the device, so once will do.
+        if self.was_compiled and not self.has_trained and self.value() != 0:
+            if not any(gradient.any() for gradient in gradients):
+                raise RuntimeError(NO_GRADIENT)
+            self.has_trained = True
+
+
+@cache
+def _watched() -> weakref.WeakSet[IndexerLoss]:
+    """Each is checked before an optimizer steps its model, and so before any checkpoint."""
+    losses: weakref.WeakSet[IndexerLoss] = weakref.WeakSet()
+
+    def before_step(optimizer: Any, *_: Any) -> None:
+        for loss in () if torch.compiler.is_compiling() else [x for x in losses if x.is_due]:
+            own = set(loss.family.model.parameters())
+            if any(p in own for group in optimizer.param_groups for p in group["params"]):
+                loss.check()
+
+    register_optimizer_step_pre_hook(before_step)
+    return losses
+
+
+class _OneRoute(torch.autograd.Function):
+    """The loss for the user, and for fulmen to add, which counts only without the first."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, is_compiled: bool) -> tuple[Tensor, Tensor]:
+        ctx.routes = None if is_compiled else set()
+        if not is_compiled:
+            ctx.set_materialize_grads(False)
+        return loss.clone(), loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, by_hand: Any, automatic: Any) -> tuple[Tensor, None]:
+        if ctx.routes is not None:
+            ctx.routes.add(by_hand is None)
+            if len(ctx.routes) > 1:
+                raise RuntimeError(TWICE)
+            if by_hand is None or automatic is None:
+                return automatic if by_hand is None else by_hand, None
+        # A compiled graph gives zeros where nobody used the loss.
+        return torch.where(by_hand != 0, by_hand, automatic), None
+
+
+class _SeenByDDP(torch.autograd.Function):
+    """Lets DDP see from a model's output that the loss's parameters were used."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _with_first(output: Any, name: str, value: Tensor) -> Any:
+    if isinstance(output, tuple):
+        return value, *output[1:]
+    output[name] = value
+    return output
+
+
+def share_of_labels(inputs: Any, count: Any) -> Tensor | float:
+    """A micro-batch's part of the `count` labels that Trainer accumulates."""
+    if count is None:
+        return 1.0
+    labels = inputs.get("shift_labels")
+    labels = inputs["labels"][..., 1:] if labels is None else labels
+    return (labels != -100).sum() / torch.as_tensor(count).to(labels.device).clamp_min(1)
