@@ -21,7 +21,6 @@ def script_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-@pytest.mark.filterwarnings("ignore:.*dropout")
 @pytest.mark.parametrize("page", sorted({*PAGES} - {FOR_TORCHRUN}), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

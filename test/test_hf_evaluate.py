@@ -17,7 +17,7 @@ def test_the_figures():
         model(ids, use_cache=False)
     kl, before = indexers.loss, {name: t.clone() for name, t in model.train().state_dict().items()}
     report = hf.evaluate(model, [ids[:1], {"input_ids": ids[1:]}])
-    assert model.training and (indexers.stage, indexers.track_loss) == ("warmup", True)
+    assert model.training and (indexers.stage, indexers.track_loss) == ("warmup", None)
     assert_same_bits(dict(model.state_dict()), before)
 
     assert sum(x["kl"] for x in report["layers"]) / 2 == pytest.approx(kl.item(), rel=1e-4)

@@ -37,7 +37,8 @@ class IndexerLoss:
         self.indexers, self.family = indexers, indexers.family
         self.model_names = list(inspect.signature(type(self.family.model).forward).parameters)[1:]
         self.is_due = False  # a pass has given a loss, and no step has been checked since
-        self.was_compiled = self.saw_backward = self.has_trained = False
+        self.reached_model = self.reached_indexers = False  # in a backward pass since then
+        self.was_compiled = self.has_trained = False
         # Holds `loss` for users, `automatic` for fulmen to add, and what `collecting` sets.
         self.thread = threading.local()
 
@@ -73,7 +74,7 @@ class IndexerLoss:
         call = options.get(CALL)
         self.thread.loss = self.thread.automatic = None
         if call is not None and self._is_wanted(call):
-            if not torch.compiler.is_compiling() and self.is_due and self.saw_backward:
+            if not torch.compiler.is_compiling() and self.is_due and self.reached_model:
                 self.check()
             call.lesson = Lesson(call)
 
@@ -95,7 +96,9 @@ class IndexerLoss:
         if torch.is_grad_enabled() and call.settings.loss_weight != 0:
             self.is_due, self.was_compiled = True, torch.compiler.is_compiling()
             if decoder.training and not self.was_compiled and output[0].requires_grad:
-                output[0].register_hook(self._note_backward)
+                output[0].register_hook(self._note_model)
+            if not self.was_compiled and loss.requires_grad:
+                loss.register_hook(self._note_indexers)
         collected = getattr(self.thread, "collected", None)
         if collected is None:
             self.thread.automatic = automatic
@@ -115,13 +118,19 @@ class IndexerLoss:
         added = self.indexers.settings.loss_weight * automatic.to(own.device) * share
         return _with_first(output, "loss", own + added)
 
-    def _note_backward(self, grad: Tensor) -> None:
+    def _note_model(self, grad: Tensor) -> None:
         """The next pass then checks, for a loop that has no torch optimizer."""
-        self.saw_backward = self.is_due
+        self.reached_model = self.is_due
+
+    def _note_indexers(self, grad: Tensor) -> None:
+        self.reached_indexers = True
 
     def check(self) -> None:
         """Raises unless the backward pass has reached the indexers, or they may stand still."""
-        self.is_due = self.saw_backward = False
+        was_reached = self.reached_indexers
+        self.is_due = self.reached_model = self.reached_indexers = False
+        if was_reached:
+            return
         holders = (self.family.holder(int(number)) for number in self.indexers.layers)
         trainable = [p for each in holders for p in each.indexer.parameters() if p.requires_grad]
         if not trainable:
