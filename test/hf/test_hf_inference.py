@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import fulmen
+import peft
 import pytest
 import torch
 import transformers
@@ -67,6 +68,48 @@ def test_a_step_copies_no_cache_and_runs_no_teacher(family, changes, cache_kind)
     assert step.most < 2000  # a count for each token, at most
     assert indexers.loss is None and not any("loss" in name for name in step.names)
     assert_close(logits, model(ids).logits[:, -1:], **CLOSE)
+
+
+def test_an_adapter_on_the_latents_expansion_costs_a_step_no_new_identity():
+    (model, _), ids = sparse("deepseek_v32"), random_tokens()
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+    )
+    with torch.inference_mode():
+        model(ids)
+    with torch.enable_grad(), Operators() as run:
+        logits = model(ids).logits
+    assert not any("eye" in name for name in run.names)
+    assert_close(logits, model.merge_and_unload()(ids).logits, **CLOSE)
+
+
+def test_a_recording_outlives_the_buffers_of_a_graph():
+    def as_cuda_graph(graph, inputs):
+        buffers = []
+
+        def run(*arguments):
+            outputs = graph(*arguments)
+            if not buffers:
+                buffers.extend(outputs)
+            for buffer, output in zip(buffers, outputs, strict=True):
+                buffer.copy_(output)
+            return buffers
+
+        return run
+
+    (model, indexers), ids = sparse("llama", {"num_hidden_layers": 1}), random_tokens(1, 24)
+    with indexers.record() as expected:
+        model(ids)
+    torch.compiler.reset()
+    cache, step = (
+        transformers.StaticCache(model.config, 24),
+        torch.compile(model, backend=as_cuda_graph),
+    )
+    with indexers.record() as selections:
+        model(ids[:, :20], cache=cache)
+        for token in ids[:, 20:].split(1, 1):
+            step(token.clone(), cache=cache)
+    assert torch.equal(selections.layers[0], expected.layers[0])
 
 
 def test_the_teacher_follows_the_gradient_mode():

@@ -1,5 +1,6 @@
 """Gives a model's own indexers weights that can be saved and trained."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,27 +15,37 @@ def matrix_of(linear: Any, like: Tensor) -> Tensor:
     """A linear layer's weight, also if it is quantised, sharded, or has an adapter."""
     if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter:
         return linear.weight
-    return linear(torch.eye(linear.in_features, dtype=like.dtype, device=like.device)).T
+    identity = _identity.__wrapped__ if torch.compiler.is_compiling() else _identity
+    return linear(identity(linear.in_features, like.dtype, like.device)).T
+
+
+@lru_cache(16)
+def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # a later pass may save it for its gradients
+        return torch.eye(size, dtype=dtype, device=device)
 
 
 @torch.no_grad()
 def dequantize(indexer: nn.Module, model: Any) -> None:
     """Replaces its quantised linear layers by float copies."""
+    linear: Any
     names = {module: name for name, module in model.named_modules()}
     for parent in list(indexer.modules()):
         for name, linear in parent.named_children():
-            if (
-                not isinstance(linear, nn.Linear)
-                or linear.weight.element_size() > 1
-                and (not hasattr(linear.weight, "quant_state"))
-            ):
+            if not _is_quantized(linear):
                 continue
-            like = torch.empty(0, dtype=model.dtype, device=linear.weight.device)
-            bias, linear.bias = linear.bias, None  # type: ignore[assignment]
+            identity = torch.eye(linear.in_features, dtype=model.dtype, device=linear.weight.device)
+            bias, linear.bias = linear.bias, None
             copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
-            copy.weight, copy.bias = nn.Parameter(matrix_of(linear, like).contiguous()), bias
+            copy.weight, copy.bias = nn.Parameter(linear(identity).T.contiguous()), bias
             setattr(parent, name, copy.train(linear.training))
             _leave_unquantized(model, names[linear])
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Linear):
+        return False
+    return module.weight.element_size() == 1 or hasattr(module.weight, "quant_state")
 
 
 def _leave_unquantized(model: Any, name: str) -> None:
