@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -92,6 +93,7 @@ def test_the_later_of_a_model_and_indexers_in_one_folder(tmp_path, family):
     for save in (model.save_pretrained, indexers.save) * 2:
         torch.nn.init.normal_(indexers.layers["0"].wk.weight)
         save(tmp_path)
+        transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
         assert_same_bits(hf.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
 
 
@@ -99,17 +101,72 @@ def test_an_adapter_with_its_bases_indexers_stays_a_plain_one(tmp_path):
     model, ids = tiny("llama"), random_tokens()
     hf.attach(model, topk=4, stage="sparse")
     model.save_pretrained(tmp_path / "base")
-    lora = peft.LoraConfig(
-        target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
-    )
-    model = peft.get_peft_model(hf.from_pretrained(tmp_path / "base"), lora)
+    model = peft.get_peft_model(hf.from_pretrained(tmp_path / "base"), lora())
     for topk in (4, 12, 4):
         hf.indexers_of(model).topk = topk
         model.save_pretrained(tmp_path / "adapter")
         with pytest.raises(KeyError, match="fulmen") if topk == 12 else nullcontext():
             reopened = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
             assert_same_bits(reopened(ids).logits, model(ids).logits)
-        assert_same_bits(hf.from_pretrained(tmp_path / "adapter")(ids).logits, model(ids).logits)
+        for way in (hf, AutoModelForCausalLM):
+            reopened = way.from_pretrained(tmp_path / "adapter", output_loading_info=True)[0]
+            assert_same_bits(reopened(ids).logits, model(ids).logits)
+
+
+def lora():
+    return peft.LoraConfig(
+        target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+
+
+@pytest.mark.parametrize("base", ["version 1", "dense beside indexers", "own, at another top-k"])
+def test_an_adapter_is_no_plain_one_if_peft_would_open_another_base(tmp_path, base):
+    model = tiny("deepseek_v32" if "own" in base else "llama")
+    model.save_pretrained(tmp_path / "base")
+    hf.attach(model, topk=3, stage="sparse").save(
+        tmp_path / ("base" if "dense" in base else "other")
+    )
+    if "own" not in base:
+        model = hf.from_pretrained(VERSION_1 if base == "version 1" else tmp_path / "base")
+    peft.get_peft_model(model, lora()).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(KeyError, match="fulmen"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "config", [lora, partial(peft.PromptTuningConfig, task_type="CAUSAL_LM", num_virtual_tokens=2)]
+)
+def test_an_adapters_folder_follows_the_model_that_was_saved(tmp_path, config):
+    tiny("llama").save_pretrained(tmp_path / "base")
+    (model, other), config = (
+        (AutoModelForCausalLM.from_pretrained(tmp_path / "base") for _ in "ab"),
+        config(),
+    )
+    hf.attach(model, topk=3, stage="sparse")
+    model, other, ids = (
+        peft.get_peft_model(model, config),
+        peft.get_peft_model(other, config),
+        random_tokens(),
+    )
+    model.save_pretrained(tmp_path / "sparse")
+    assert_same_bits(hf.from_pretrained(tmp_path / "sparse")(ids).logits, model(ids).logits)
+    with pytest.raises(ValueError, match="both a whole model and an adapter"):
+        model.save_pretrained(tmp_path / "base")
+    other.save_pretrained(tmp_path / "dense")
+    hf.detach(model)
+    model.save_pretrained(tmp_path / "sparse")
+    for name in ("dense", "sparse"):
+        assert not {"config.json", "indexers.json"} & {
+            path.name for path in (tmp_path / name).iterdir()
+        }
+
+
+def test_a_merged_model_is_not_saved_into_its_adapters_folder(tmp_path):
+    model = tiny("llama")
+    hf.attach(model)
+    (model := peft.get_peft_model(model, lora())).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="both a whole model and an adapter"):
+        model.merge_and_unload().save_pretrained(tmp_path)
 
 
 def test_other_heads_and_the_loading_report(tmp_path):

@@ -25,6 +25,9 @@ def test_adapters():
     with model.disable_adapter():
         assert _compat.are_adapters_disabled(model)
     assert not _compat.are_adapters_disabled(model)
+    assert not _compat.has_injected_adapters(model := tiny("llama"))
+    model.add_adapter(peft.LoraConfig(target_modules=["o_proj"]))
+    assert _compat.has_injected_adapters(model)
 
 
 def test_accelerates_hooks():

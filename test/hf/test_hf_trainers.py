@@ -154,16 +154,29 @@ def test_the_reference_does_not_move(base, tmp_path, kind, how):
     assert not torch.allclose(logits(trainer.model), start, atol=1e-2)
 
 
-def test_a_models_own_indexers_train_in_fp32(base, tmp_path):
-    model = tiny("deepseek_v32").bfloat16()
-    indexers = hf.attach(model)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+def test_indexers_train_in_fp32_and_reopen_with_the_same_logits(base, tmp_path, family):
+    model = tiny(family)
+    indexers = hf.attach(model, topk=6, stage="sparse")
+    model.bfloat16()
     before = weights(indexers)
-    hf.prepare(make_trainer("trainer", base, tmp_path, model=model, learning_rate=1e-5)).train()
+    hf.prepare(make_trainer("trainer", base, tmp_path, model=model, learning_rate=1e-4)).train()
     moved = torch.cat([(t != before[name]).flatten() for name, t in weights(indexers).items()])
     assert moved.float().mean() > 0.99
-    model.generate(random_tokens(), max_new_tokens=2)
+    reopened = hf.from_pretrained(tmp_path / "checkpoint-2")
+    reopened.model.rotary_emb.bfloat16()
+    assert_same_bits(logits(reopened), logits(model))
     hf.detach(model)
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+
+
+def test_a_classifier_trains_them_one_sequence_at_a_time(base, tmp_path):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
+    hf.attach(model, topk=5, stage="sparse")
+    step, _ = one_sgd_step(
+        tmp_path, model, [{"input_ids": x, "labels": 1} for x in random_tokens()], 1
+    )
+    assert all(change.any() for change in step)
 
 
 @pytest.mark.filterwarnings("ignore")

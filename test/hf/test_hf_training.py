@@ -230,6 +230,23 @@ def test_a_step_that_misses_the_indexers_is_an_error(compiled):
     assert indexers.is_trained()
 
 
+@pytest.mark.parametrize("then", ["pass", "save", "second optimizer", "by hand"])
+def test_an_optimizer_that_was_made_before_attach(then, tmp_path):
+    model, ids = tiny("llama").train(), random_tokens()
+    optimizer = torch.optim.SGD(model.parameters())
+    indexers = hf.attach(model, topk=5)
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    if then == "second optimizer":
+        torch.optim.SGD(indexers.parameters(), lr=0).step()
+    for parameter in indexers.parameters() if then == "by hand" else ():
+        parameter.data -= parameter.grad
+    error = pytest.raises(RuntimeError, match="optimizer lacks the indexers' parameters")
+    with error if then in ("pass", "save") else nullcontext():
+        model.save_pretrained(tmp_path) if then == "save" else model(ids)
+    assert not list(tmp_path.iterdir())
+
+
 def test_without_an_optimizer_the_next_pass_says_so():
     (model, _), ids = attached("llama", "sparse"), random_tokens()
     model(ids).logits.sum().backward()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
 from . import _peft
@@ -16,7 +17,8 @@ from ._indexers import Indexers, check_stage
 from ._inference.call import CallHooks
 from ._parallel import agree_on, is_sharded
 from ._saving import entry, files
-from ._saving.adapters import AdapterSaving
+from ._saving.adapters import fingerprint
+from ._saving.methods import Methods, follow
 from ._saving.model_config import SparseConfig
 from ._saving.state_dicts import StateDictVersions
 
@@ -32,15 +34,17 @@ class Attachment:
         _peft.take_out_of(model, indexers)
         family.install(indexers.layers)
         family.publish(indexers.config, indexers.stage)
-        self.indexers, self.adapters = indexers, AdapterSaving(indexers)
+        family.replace(model, "save_pretrained", Methods(model).save_pretrained)
+        self.indexers = indexers
+        self.base: Any = None  # the fingerprint of what its folder gives, whoever opens that
         self.hooks = [
             *CallHooks(indexers).register(),
             *indexers.objective.register(),
-            *self.adapters.register(),
             *StateDictVersions(indexers).register(),
         ]
         vars(model.base_model)[ATTRIBUTE] = self  # not as a submodule: each layer holds its own
-        self.adapters.follow(outer)
+        for module in filter(_peft.is_peft_model, outer.modules()):
+            follow(module)
 
     def remove(self) -> None:
         for hook in self.hooks:
@@ -59,6 +63,13 @@ def inner_model(model: Any) -> Any:
 def attachment_of(model: Any) -> Any:
     model = inner_model(model)
     return getattr(getattr(model, "base_model", model), "__dict__", {}).get(ATTRIBUTE)
+
+
+@register_module_module_registration_hook
+def _follow_peft(parent: nn.Module, name: str, child: Any) -> None:
+    """PEFT may wrap a sparse model at any time, and nothing in that model leads to its wrapper."""
+    if name == "base_model" and _peft.is_peft_model(parent) and attachment_of(child) is not None:
+        follow(parent)
 
 
 def attached_to(model: Any) -> Indexers | None:
@@ -102,8 +113,8 @@ def attach(
     if family.makes_indexers and is_sharded(inner):
         agree_on(indexers)
     attachment = Attachment(model, indexers)
-    if not family.makes_indexers and family.opens_plainly(config, stage):
-        attachment.adapters.note_base()
+    if not family.makes_indexers and (config, stage) == (family.config_with(None, {}), "sparse"):
+        attachment.base = fingerprint(indexers)
     return indexers
 
 

@@ -9,6 +9,7 @@ from transformers import modeling_utils
 from transformers.utils import cached_file
 
 CLIP_GRADIENTS = "_clip_grad_norm"  # Trainer's method
+ADAPTER_PATH = "_adapter_model_path"  # in the adapter_kwargs that an Auto class passes on
 FROM_AUTO = "_from_auto"  # an option that an Auto class adds
 FROM_CONFIG = "_from_config"  # what an Auto class calls on a model's class
 
@@ -23,6 +24,11 @@ def set_attention_of(config: Any, implementation: str | None) -> None:
 
 def uses_attention_interface(model: Any) -> bool:
     return model._can_set_attn_implementation()
+
+
+def has_injected_adapters(model: Any) -> bool:
+    """By transformers' add_adapter or load_adapter."""
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def are_adapters_disabled(peft_model: Any) -> bool:

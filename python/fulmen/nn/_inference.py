@@ -1,7 +1,9 @@
 """A sparse layer's forward pass after its projections: select, then attend. No loss is near it.
 
-nn.SparseAttention, fulmen.hf and fulmen.megatron all run these.
+nn.SparseAttention, fulmen.hf, fulmen.megatron and fulmen.vllm all run these.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from ._candidates import Candidates
 from ._mask import Mask
 
 Index = tuple[Tensor, Tensor, Tensor]  # the indexer's q, k and w
+Pages = dict[str, Any] | None  # page_table, seqused_k and cu_seqlens_q
 
 
 def select(
@@ -24,9 +27,12 @@ def select(
     *,
     first_query: int = 0,
     ranks: ProcessGroup | None = None,
+    pages: Pages = None,
+    keys: int | None = None,
 ) -> Tensor:
     """The best `topk` candidates of each query from `first_query` on, in no more slots than there
-    are candidates. `ranks` that all hold this `index` share the work."""
+    are candidates. `ranks` that all hold this `index` share the work. With `pages`, k is a pool, and
+    `keys` is the most that a sequence has."""
     (q, k, w), ranges = index, among.key_range
     if first_query:
         q, w = q[:, first_query:], w[:, first_query:]
@@ -34,13 +40,15 @@ def select(
     kept = among.topk_options.get("keep_first", 0) + among.topk_options.get("keep_last", 0)
     if torch.compiler.is_exporting():  # a size that may be 1 would limit the lengths
         kept = max(kept, 2)
-    slots = torch.sym_min(topk, torch.sym_max(among.most_seen(k.shape[1]), kept))
+    slots = torch.sym_min(
+        topk, torch.sym_max(among.most_seen(k.shape[1] if keys is None else keys), kept)
+    )
     split = None if ranks is None else RowSplit(ranks, q.shape[1])
     if split is not None:
         ranges = explicit_ranges(ranges, q, k.shape[1])
         q, w, ranges = split.take(q.detach()), split.take(w.detach()), split.take(ranges)
     options = {"key_range": ranges, "max_keys": among.max_keys, **among.topk_options}
-    selected = indexer_topk(q, k, w, slots, **options)
+    selected = indexer_topk(q, k, w, slots, **options, **pages or {})
     return selected if split is None else split.join(selected)
 
 
@@ -53,10 +61,11 @@ def attend(
     scale: float,
     sink: Tensor | None = None,
     value_dim: int | None = None,
+    pages: Pages = None,
 ) -> tuple[Tensor, Tensor]:
     """out and lse."""
     if mask.indices is not None:
-        arguments = mask.arguments()
+        arguments = mask.arguments() | (pages or {})
         return sparse_attention(q, k, v, scale=scale, sink=sink, value_dim=value_dim, **arguments)
     v = v if value_dim is None else v[..., :value_dim]
     return attention(q, k, v, scale=scale, sink=sink, **mask.arguments())

@@ -14,6 +14,7 @@ from .._inference.masks import Padding
 from .._parallel import head_group, is_sharded
 from .._saving import entry
 from .._saving.model_config import make_plain, make_sparse
+from .quantized import widen
 
 
 def language_model(model: Any) -> Any:
@@ -85,6 +86,7 @@ class Family:
 
     def make_trainable(self, indexers: Any) -> None:
         """Before an optimizer is made."""
+        widen(indexers)
 
     def is_trained(self) -> bool:
         return True

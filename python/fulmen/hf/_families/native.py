@@ -21,7 +21,7 @@ from .._inference.layer import LayerCall, Operands
 from .._inference.masks import Padding
 from .._peft import as_plain
 from .base import Family
-from .quantized import dequantize, matrix_of, widen
+from .quantized import dequantize, matrix_of, narrowed, widen
 
 # The settings that only new indexers can change.
 AS_THE_MODEL = ("rope_dim", "rope_base", "normalize_input", "block_size", "loss_skips_last")
@@ -54,7 +54,7 @@ class Native(Family):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.own_topk = getattr(self.config, self.TOPK)
-        self.widened: list[tuple[nn.Parameter, torch.dtype]] = []
+        self.own_dtypes: dict[str, torch.dtype] = {}  # of an indexer's weights that train in fp32
         classes = type(self.layers[self.first_layer]).__mro__
         self.source_name = next(c.__module__ for c in classes if ".modeling_" in c.__module__)
         owners, owner = {}, None
@@ -130,7 +130,8 @@ class Native(Family):
         }
 
     def make_trainable(self, indexers: Any) -> None:
-        self.widened += widen(indexers)
+        for indexer in indexers.layers.values():
+            self.own_dtypes |= widen(indexer)
 
     def absorbs(self, module: Any) -> bool:
         return hasattr(module, "expand_kv")
@@ -157,15 +158,16 @@ class Native(Family):
             for module in self.holder(number).indexer.modules():
                 if vars(module).pop("_call_impl", None) is not None:
                     del module.forward
-        for parameter, dtype in self.widened:  # the model's own forward needs its own dtype
-            parameter.data = parameter.data.to(dtype)
+            for name, parameter in self.holder(number).indexer.named_parameters():
+                parameter.data = parameter.data.to(self.own_dtypes.get(name, parameter.dtype))
 
     def project(self, indexer: Any, layer: LayerCall) -> Index:
         if layer.cache_layer is not None and not torch.compiler.is_compiling():
             if "indexer" not in layer.cache_layer.compressed_states and layer.call.past > 0:
                 raise missing_keys(int(layer.call.past), 0)
             layer.cache_layer.check_rounding(layer.call.past, layer.call.settings)
-        # The indexer may be wider than the model, to train.
+        if self.own_dtypes and not torch.compiler.is_compiling():  # which takes the fp32 weights
+            indexer = narrowed(indexer, self.own_dtypes)
         dtype = next(m.weight.dtype for m in indexer.children() if hasattr(m, "in_features"))
         q_input = None if layer.q_input is None else layer.q_input.detach().to(dtype)
         return self.run_indexer(indexer, layer.x.detach().to(dtype), q_input, layer)

@@ -1,5 +1,6 @@
 """Gives a model's own indexers weights that can be saved and trained."""
 
+import copy
 from functools import lru_cache
 from typing import Any
 
@@ -36,9 +37,9 @@ def dequantize(indexer: nn.Module, model: Any) -> None:
                 continue
             identity = torch.eye(linear.in_features, dtype=model.dtype, device=linear.weight.device)
             bias, linear.bias = linear.bias, None
-            copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
-            copy.weight, copy.bias = nn.Parameter(linear(identity).T.contiguous()), bias
-            setattr(parent, name, copy.train(linear.training))
+            plain = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
+            plain.weight, plain.bias = nn.Parameter(linear(identity).T.contiguous()), bias
+            setattr(parent, name, plain.train(linear.training))
             _leave_unquantized(model, names[linear])
 
 
@@ -57,12 +58,25 @@ def _leave_unquantized(model: Any, name: str) -> None:
         setattr(config, key, [*skipped, name])
 
 
-def widen(indexers: nn.Module) -> list[tuple[nn.Parameter, torch.dtype]]:
-    """To fp32, as small steps vanish in 16 bits. Returns what it changed, with the old dtype.
+def widen(indexers: nn.Module) -> dict[str, torch.dtype]:
+    """To fp32, as small steps vanish in 16 bits. Returns the old dtype of each that it changed.
 
     FSDP wants one dtype in a layer, so sharded weights keep theirs."""
-    narrow = [p for p in indexers.parameters() if p.element_size() < 4]
-    widened = [(p, p.dtype) for p in narrow if not isinstance(p, DTensor)]
-    for parameter, _ in widened:
-        parameter.data = parameter.data.float()
-    return widened
+    dtypes = {}
+    for name, parameter in indexers.named_parameters():
+        if parameter.element_size() < 4 and not isinstance(parameter, DTensor):
+            dtypes[name], parameter.data = parameter.dtype, parameter.data.float()
+    return dtypes
+
+
+def narrowed(module: Any, dtypes: dict[str, torch.dtype], prefix: str = "") -> Any:
+    """A view of a widened module that computes as the model will once it is saved and opened."""
+    view = copy.copy(module)
+    vars(view)["_parameters"] = {
+        name: p.to(dtypes[prefix + name]) if prefix + name in dtypes else p
+        for name, p in module._parameters.items()
+    }
+    vars(view)["_modules"] = {
+        name: narrowed(child, dtypes, f"{prefix}{name}.") for name, child in module.named_children()
+    }
+    return view

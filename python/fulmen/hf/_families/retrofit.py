@@ -16,6 +16,20 @@ from .base import Family
 from .recurrent import ByDocument, recurrent_layers
 
 
+def new_indexer(config: IndexerConfig, hidden_size: int, device: Any, dtype: Any) -> Any:
+    return LightningIndexer(
+        hidden_size,
+        config.num_heads,
+        config.head_dim,
+        rope_dim=config.rope_dim,
+        rope_base=config.rope_base,
+        normalize_input=config.normalize_input,
+        weights_bias=not has_version_1_weights(config),
+        device=device,
+        dtype=dtype,
+    )
+
+
 class Retrofit(Family):
     first_stage, makes_indexers = "warmup", True
     attend = staticmethod(attend_with_new_indexers)
@@ -44,17 +58,7 @@ class Retrofit(Family):
         return {n: numbers[i - i % config.share_every] for i, n in enumerate(numbers)}
 
     def _new_indexer(self, config: IndexerConfig, device: Any, dtype: Any = None) -> Any:
-        return LightningIndexer(
-            self.description["hidden_size"],
-            config.num_heads,
-            config.head_dim,
-            rope_dim=config.rope_dim,
-            rope_base=config.rope_base,
-            normalize_input=config.normalize_input,
-            weights_bias=not has_version_1_weights(config),
-            device=device,
-            dtype=dtype,
-        )
+        return new_indexer(config, self.description["hidden_size"], device, dtype)
 
     def make_indexers(self, config: IndexerConfig) -> dict[int, Any]:
         self.check(config)

@@ -27,7 +27,7 @@ class Call:
     def __init__(self, indexers: Any, tokens: Tensor, given: dict[str, Any]) -> None:
         self.family, self.settings, self.stage = indexers.family, indexers.settings, indexers.stage
         self.observers = indexers.observers
-        self.run_layer = run_layer
+        self.run_layer = run_layer  # which training wraps
         self.shared: dict[int, Any] = {}  # selections, by the number of the layer that made each
         reference = indexers.reference
         self.reference = reference.indexers if reference is not None and reference.runs() else None

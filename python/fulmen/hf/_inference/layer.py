@@ -1,6 +1,8 @@
 """One attention layer's step: project, append, select, attend.
 
 The layer keeps its own forward, and reaches this file through transformers' AttentionInterface.
+For a model with new indexers, `family.attend` and `family.project` are the two functions below that
+say so.
 """
 
 from dataclasses import dataclass

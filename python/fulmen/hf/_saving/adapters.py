@@ -2,7 +2,6 @@
 
 import copy
 import json
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -11,100 +10,78 @@ from torch.distributed.tensor import DTensor
 
 from .. import _peft
 from . import files
+from .model_config import MODULE
 
 ADAPTER_CONFIG = "adapter_config.json"
 # PEFT's own loaders would leave the indexers out. They fail on an unknown type, and quote it.
 TYPE_SUFFIX = " with fulmen's indexers: open it with fulmen.hf.from_pretrained"
 
 
-class AdapterSaving:
-    """PEFT may wrap the model at any time. It reads the state dict before it saves a config."""
+@torch.no_grad()
+def fingerprint(indexers: Any) -> Any:
+    """Equal if the settings and the weights are. In fp32, so that widening is no change."""
+    if any(isinstance(p, DTensor) or p.is_meta for p in indexers.parameters()):
+        return None
+    weights = (t.to("cpu", torch.float32) for t in _peft.weights_in_effect(indexers).values())
+    return indexers.saved_form(), [files.digest(t.contiguous().numpy().data) for t in weights]
 
-    def __init__(self, indexers: Any) -> None:
-        self.indexers = indexers
-        self.base: Any = None  # what the base model's folder gives by itself
-        self.gathered: Any = None
 
-    def register(self) -> list[Any]:
-        return [self.indexers.family.decoder.register_state_dict_pre_hook(self.before_saving)]
-
-    def note_base(self) -> None:
-        self.base = self._fingerprint()
-
-    def follow(self, outer: Any) -> None:
-        """Makes a PEFT model load the indexers with its adapter, as a Trainer's resuming does."""
-        for module in outer.modules():
-            if _peft.is_peft_model(module):
-                self.indexers.family.replace(module, "load_adapter", _LoadAdapter(module))
-
-    def before_saving(self, *_: Any) -> None:
-        configs = getattr(self.indexers.family.model, "peft_config", {}).values()
-        for config in configs:
-            vars(config)["save_pretrained"] = _SaveAdapter(config, self)
-        # Every rank takes part in gathering sharded weights, and only one saves.
-        if configs and any(isinstance(p, DTensor) for p in self.indexers.parameters()):
-            self.gathered = _peft.weights_in_effect(self.indexers)
-
-    def save(self, folder: Path) -> None:
-        indexers, model = self.indexers, self.indexers.family.model
-        weights, self.gathered = self.gathered or _peft.weights_in_effect(indexers), None
+def save_adapters(attachment: Any, folders: list[Path], is_writer: bool, save: Any) -> None:
+    """Calls `save`, which writes the adapters into `folders`, and adds the indexers to each."""
+    if attachment is None:  # after detach
+        save()
+        for folder in folders if is_writer else ():
+            _remove_own_files(folder)
+        return
+    indexers = attachment.indexers
+    is_plain = attachment.base is not None and attachment.base == fingerprint(indexers)
+    if not is_plain and any(map(has_model_weights, folders)):
+        raise mixed_folder(folders[0])
+    # Every rank takes part in gathering sharded weights, and only one writes.
+    weights = _peft.weights_in_effect(indexers)
+    save()
+    for folder in folders if is_writer else ():
+        if is_plain:
+            _remove_own_files(folder)
+        else:
+            _lead_to_fulmen(folder, indexers.family.model)
         files.write(folder, indexers.saved_form(), weights)
-        if self.base is not None and self.base == self._fingerprint():
-            return
-        fields = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-        fields["peft_type"] += TYPE_SUFFIX
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2), "utf-8")
-        if not has_model_weights(folder):  # this leads the Auto classes to fulmen
-            config = copy.copy(model.config)
-            config.architectures = [type(model).__name__]
-            config.fulmen = model.config.fulmen | {"opens_plainly": False}
-            config.to_json_file(folder / "config.json")
-
-    @torch.no_grad()
-    def _fingerprint(self) -> Any:
-        indexers = self.indexers
-        if any(isinstance(p, DTensor) or p.is_meta for p in indexers.parameters()):
-            return None
-        weights = _peft.weights_in_effect(indexers).values()
-        return indexers.saved_form(), [files.digest(_bytes(t)) for t in weights]
 
 
-def _bytes(weight: torch.Tensor) -> Any:
-    """In fp32, so that widening a model's own indexers is no change."""
-    return weight.detach().to("cpu", torch.float32).contiguous().numpy()
+def _lead_to_fulmen(folder: Path, model: Any) -> None:
+    fields = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    fields["peft_type"] += TYPE_SUFFIX
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2), "utf-8")
+    config = copy.copy(model.config)  # for the Auto classes
+    config.architectures = [type(model).__name__]
+    config.fulmen = model.config.fulmen | {"opens_plainly": False}
+    config.to_json_file(folder / "config.json")
+
+
+def _remove_own_files(folder: Path) -> None:
+    """Those of an earlier save of this adapter."""
+    if has_model_weights(folder):
+        return
+    if (folder / f"{MODULE}.py").exists():
+        (folder / "config.json").unlink(missing_ok=True)
+        (folder / f"{MODULE}.py").unlink()
+    (folder / files.SETTINGS).unlink(missing_ok=True)
 
 
 def has_model_weights(folder: Path) -> bool:
     return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
-class _SaveAdapter:
-    """Stands in for one PEFT config's save_pretrained. A copy of the config does without it."""
-
-    def __init__(self, config: Any, saving: AdapterSaving | None = None) -> None:
-        self.config, self.saving = config, saving and weakref.ref(saving)
-
-    def __reduce__(self) -> Any:
-        return _SaveAdapter, (self.config,)
-
-    def __call__(self, save_directory: str, **options: Any) -> None:
-        type(self.config).save_pretrained(self.config, save_directory, **options)
-        saving = self.saving and self.saving()
-        if saving and saving.indexers.family.is_installed:
-            saving.save(Path(save_directory))
+def has_sparse_adapter(folder: Path) -> bool:
+    path = folder / ADAPTER_CONFIG
+    return path.exists() and TYPE_SUFFIX in path.read_text("utf-8")
 
 
-class _LoadAdapter:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    def __call__(self, model_id: str, adapter_name: str, *args: Any, **options: Any) -> Any:
-        from .._attach import load  # which attaches, and so imports this file
-
-        result = type(self.model).load_adapter(self.model, model_id, adapter_name, *args, **options)
-        if adapter_name in self.model.active_adapters and Path(model_id, files.SETTINGS).exists():
-            load(self.model, model_id)
-        return result
+def mixed_folder(folder: Path) -> ValueError:
+    return ValueError(
+        f"fulmen.hf: {folder} would hold both a whole model and an adapter with its own indexers, "
+        "and could not be opened. Save them to two folders."
+    )
 
 
 def read_adapter_config(path: str) -> Any:

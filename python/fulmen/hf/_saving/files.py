@@ -18,7 +18,7 @@ SETTINGS = "indexers.json"
 WEIGHTS = re.compile(r"indexers-[0-9a-f]{16}\.safetensors")
 
 
-def digest(content: bytes) -> str:
+def digest(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 

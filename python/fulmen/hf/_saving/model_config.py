@@ -13,8 +13,6 @@ from typing import Any
 
 import transformers
 
-from . import files
-
 MODEL_TYPE, MODULE = "fulmen", "modeling_fulmen"
 # For each of transformers' Auto classes: the end of its name, and its table of configs.
 AUTO_CLASSES = {
@@ -51,14 +49,10 @@ class SparseConfig:
         return json.dumps(_on_disk(fields, self.plain_class), indent=2, sort_keys=True) + "\n"
 
     def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
-        path, fields = Path(json_file_path), json.loads(self.to_json_string(use_diff))
-        saved = fields.get("fulmen", {})
-        saved.pop("older_indexers", None)
-        if (beside := path.with_name(files.SETTINGS)).exists():
-            saved["older_indexers"] = files.digest(beside.read_bytes())
-        if fields["model_type"] == MODEL_TYPE:
+        path, text = Path(json_file_path), self.to_json_string(use_diff)
+        if json.loads(text)["model_type"] == MODEL_TYPE:
             path.with_name(f"{MODULE}.py").write_text(REMOTE_CODE, "utf-8")
-        path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
+        path.write_text(text, "utf-8")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _empty, (self.plain_class,), vars(self)

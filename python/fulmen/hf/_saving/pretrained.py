@@ -17,7 +17,7 @@ from .._attach import attach, attached_to, attachment_of, inner_model, load, res
 from .._families import family_of
 from .._inference.layer import IMPLEMENTATION
 from . import entry, files
-from .adapters import ADAPTER_CONFIG, has_model_weights, read_adapter_config
+from .adapters import ADAPTER_CONFIG, fingerprint, has_model_weights, read_adapter_config
 from .model_config import MODEL_TYPE, plain_copy
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -31,7 +31,8 @@ def from_pretrained(
     """Opens what save_pretrained, a Trainer checkpoint, a PEFT adapter or `fulmen convert` wrote,
     with its indexers attached. `topk` replaces the saved one, and `base_model` the folder that an
     adapter names. The other options go to transformers."""
-    model = open_model(os.fspath(folder), **options)
+    result = open_model(os.fspath(folder), **options)
+    model = result[0] if isinstance(result, tuple) else result
     if attached_to(model) is None:
         if family_of(inner_model(model)).makes_indexers:
             raise ValueError(
@@ -39,13 +40,13 @@ def from_pretrained(
                 "new ones, and `fulmen convert` trains them."
             )
         attach(model)
-    return _with_topk(model, topk)
+    return _with_topk(result, topk)
 
 
 def open_model(name: str, kind: Any = None, **options: Any) -> Any:
     """With the indexers that it was saved with, if any. `kind` defaults to its saved class."""
     hub = _hub_options(options)
-    if _is_adapter(name, hub):
+    if is_adapter(name, hub):
         return _open_adapter(name, kind, options)
     rest = {key: options.pop(key) for key in LOADER_OPTIONS if key in options}
     rest |= {key: options[key] for key in ("trust_remote_code", "gguf_file") if key in options}
@@ -65,16 +66,20 @@ def open_with_config(
     """For an Auto class, which has read the config and applied its options to it."""
     name = os.fspath(name)
     options.pop(_compat.FROM_AUTO, None)  # the Auto class is called again, and adds it again
-    if config is not None and not _is_adapter(name, _hub_options(options)):
+    adapter = (options.pop("adapter_kwargs", None) or {}).get(_compat.ADAPTER_PATH)
+    if adapter is not None and os.fspath(adapter) != name:  # `name` is its base, as is the config
+        wants_report = options.pop("output_loading_info", False)
+        base = _open_weights(auto_class, name, config, *args, **options)
+        options = {"base_model": base, "output_loading_info": wants_report} | _hub_options(options)
+        options.pop("revision", None)
+        return _with_topk(_open_adapter(os.fspath(adapter), auto_class, options), topk)
+    if config is not None and not is_adapter(name, _hub_options(options)):
         return _with_topk(_open_weights(auto_class, name, config, *args, **options), topk)
-    options.pop("adapter_kwargs", None)
-    wants_report = options.pop("output_loading_info", False)
     if config is not None:  # of an adapter's folder, so the base model needs its options again
         saved = vars(transformers.AutoConfig.from_pretrained(name, **_hub_options(options)))
         changed = {k: v for k, v in vars(config).items() if k[0] != "_" and saved.get(k) != v}
         options = changed | options
-    model = _with_topk(open_model(name, auto_class, **options), topk)
-    return (model, {"missing_keys": set(), "unexpected_keys": set()}) if wants_report else model
+    return _with_topk(open_model(name, auto_class, **options), topk)
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -119,8 +124,11 @@ def _open_weights(kind: Any, name: str, config: Any, *args: Any, **options: Any)
     finally:
         transformers.logging.set_verbosity(verbosity)
 
-    if newer := _newer_indexers(name, saved, hub):
-        load(model, newer)
+    if newer := newer_indexers(name, saved, hub):
+        indexers = load(model, newer)
+        if saved is not None and not indexers.family.makes_indexers:
+            own_topk = indexers.family.config_with(None, {}).topk
+            indexers.topk = indexers.topk if own_topk == saved["topk"] else own_topk
     elif saved is not None:
         _restore_from_weights(model, name, saved, source, options)
     if saved is not None:
@@ -130,8 +138,10 @@ def _open_weights(kind: Any, name: str, config: Any, *args: Any, **options: Any)
                 transformers.logging.get_logger("transformers.modeling_utils").warning(
                     f"{name} has {key.replace('_', ' ')}: {sorted(report[key])}"
                 )
-    if attached_to(model) is not None:
-        attachment_of(model).adapters.note_base()
+    if saved is not None and saved["format_version"] > 1 and not newer:
+        attachment = attachment_of(model)
+        if attachment.indexers.topk == saved["topk"]:
+            attachment.base = fingerprint(attachment.indexers)
     return (model, report) if wants_report else model
 
 
@@ -144,7 +154,7 @@ def _saved_indexers(name: str, hub: dict[str, Any]) -> Path | None:
     return Path(path).parent
 
 
-def _newer_indexers(name: str, saved: Any, hub: dict[str, Any]) -> Path | None:
+def newer_indexers(name: str, saved: Any, hub: dict[str, Any]) -> Path | None:
     """Those that were saved beside the model after it."""
     folder = _saved_indexers(name, hub)
     if folder is None or saved is None:
@@ -193,7 +203,7 @@ def _tail(path: str) -> str:
     return re.sub(r"^.*?(?=\b\d+\.)", "", path)
 
 
-def _is_adapter(name: str, hub: dict[str, Any]) -> bool:
+def is_adapter(name: str, hub: dict[str, Any]) -> bool:
     path = _compat.optional_file(name, ADAPTER_CONFIG, hub)
     return path is not None and not has_model_weights(Path(path).parent)
 
@@ -209,6 +219,7 @@ def _open_adapter(name: str, kind: Any, options: dict[str, Any]) -> Any:
             f"fulmen.hf: the adapter in {name} does not name its base model. Pass base_model=, "
             "with a folder or a model."
         )
+    wants_report = options.pop("output_loading_info", False)
     is_trainable, folder = options.pop("is_trainable", False), _saved_indexers(name, hub)
     options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if not isinstance(base, torch.nn.Module):
@@ -220,6 +231,5 @@ def _open_adapter(name: str, kind: Any, options: dict[str, Any]) -> Any:
     )
     if folder:
         load(model, folder).requires_grad_(is_trainable)
-    if attached_to(model) is not None:
-        attachment_of(model).adapters.follow(model)
-    return model
+    report: Any = {"missing_keys": set(), "unexpected_keys": set()}  # PEFT has reported its own
+    return (model, report) if wants_report else model

@@ -26,6 +26,10 @@ NO_GRADIENT = "fulmen.hf: a training step gave the indexers no gradient. " + ADV
 FROZEN = "fulmen.hf: the indexers are frozen, and were never trained. " + ADVICE.format(
     "call indexers.requires_grad_()"
 )
+NO_OPTIMIZER = (
+    "fulmen.hf: the model's optimizer lacks the indexers' parameters, and no other has stepped "
+    "them. Make it after attach(), or call fulmen.hf.prepare(trainer)."
+)
 TWICE = (
     "fulmen.hf: the model's loss includes indexers.loss, and the two were differentiated apart, "
     "which would count it twice. Call backward() on the model's loss, or once on their sum."
@@ -39,6 +43,8 @@ class IndexerLoss:
         self.is_due = False  # a pass has given a loss, and no step has been checked since
         self.reached_model = self.reached_indexers = False  # in a backward pass since then
         self.was_compiled = self.has_trained = False
+        self.has_optimizer = False
+        self.unmoved: Any = None  # a weight and its copy, after a step that lacked the indexers
         # Holds `loss` for users, `automatic` for fulmen to add, and what `collecting` sets.
         self.thread = threading.local()
 
@@ -52,7 +58,7 @@ class IndexerLoss:
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"thread": None, "is_due": False}
+        return vars(self) | {"thread": None, "is_due": False, "unmoved": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, thread=threading.local())
@@ -74,8 +80,10 @@ class IndexerLoss:
         call = options.get(CALL)
         self.thread.loss = self.thread.automatic = None
         if call is not None and self._is_wanted(call):
-            if not torch.compiler.is_compiling() and self.is_due and self.reached_model:
-                self.check()
+            if not torch.compiler.is_compiling():
+                self.check_optimizer()
+                if self.is_due and self.reached_model:
+                    self.check()
             call.lesson = Lesson(call)
 
     def _is_wanted(self, call: Any) -> bool:
@@ -114,7 +122,9 @@ class IndexerLoss:
         if own is None or own.dim() > 0:
             return None
         given = dict(zip(self.model_names, args, strict=False)) | options
-        share = torch.as_tensor(share_of_labels(given, given.get("num_items_in_batch"))).to(own)
+        share = torch.as_tensor(share_of_labels(model, given, given.get("num_items_in_batch"))).to(
+            own
+        )
         added = self.indexers.settings.loss_weight * automatic.to(own.device) * share
         return _with_first(output, "loss", own + added)
 
@@ -125,14 +135,37 @@ class IndexerLoss:
     def _note_indexers(self, grad: Tensor) -> None:
         self.reached_indexers = True
 
+    def _trainable(self) -> list[Any]:
+        holders = (self.family.holder(int(number)) for number in self.indexers.layers)
+        return [p for each in holders for p in each.indexer.parameters() if p.requires_grad]
+
+    def before_step(self, optimizer: Any) -> None:
+        stepped = {p for group in optimizer.param_groups for p in group["params"]}
+        if stepped.isdisjoint(self.family.model.parameters()):
+            return
+        trainable, was_due = self._trainable(), self.is_due
+        if not stepped.isdisjoint(trainable):
+            self.has_optimizer, self.unmoved = True, None
+        if was_due:
+            self.check()
+            if trainable and not self.has_optimizer:
+                self.unmoved = trainable[-1], trainable[-1].detach().clone()
+
+    def check_optimizer(self) -> None:
+        """By the next pass or save, a second optimizer or the user has had time to move them."""
+        unmoved, self.unmoved = self.unmoved, None
+        if unmoved is not None:
+            if torch.equal(*unmoved):
+                raise RuntimeError(NO_OPTIMIZER)
+            self.has_optimizer = True
+
     def check(self) -> None:
         """Raises unless the backward pass has reached the indexers, or they may stand still."""
         was_reached = self.reached_indexers
         self.is_due = self.reached_model = self.reached_indexers = False
         if was_reached:
             return
-        holders = (self.family.holder(int(number)) for number in self.indexers.layers)
-        trainable = [p for each in holders for p in each.indexer.parameters() if p.requires_grad]
+        trainable = self._trainable()
         if not trainable:
             if not (self.has_trained or self.family.is_trained()):
                 raise RuntimeError(FROZEN)
@@ -154,10 +187,9 @@ def _watched() -> weakref.WeakSet[IndexerLoss]:
     losses: weakref.WeakSet[IndexerLoss] = weakref.WeakSet()
 
     def before_step(optimizer: Any, *_: Any) -> None:
-        for loss in () if torch.compiler.is_compiling() else [x for x in losses if x.is_due]:
-            own = set(loss.family.model.parameters())
-            if any(p in own for group in optimizer.param_groups for p in group["params"]):
-                loss.check()
+        for loss in () if torch.compiler.is_compiling() else list(losses):
+            if loss.is_due or loss.unmoved is not None:
+                loss.before_step(optimizer)
 
     register_optimizer_step_pre_hook(before_step)
     return losses
@@ -204,10 +236,11 @@ def _with_first(output: Any, name: str, value: Tensor) -> Any:
     return output
 
 
-def share_of_labels(inputs: Any, count: Any) -> Tensor | float:
+def share_of_labels(model: Any, inputs: Any, count: Any) -> Tensor | float:
     """A micro-batch's part of the `count` labels that Trainer accumulates."""
     if count is None:
         return 1.0
     labels = inputs.get("shift_labels")
-    labels = inputs["labels"][..., 1:] if labels is None else labels
+    if labels is None:  # a language model predicts no first token
+        labels = inputs["labels"][..., 1:] if model.can_generate() else inputs["labels"]
     return (labels != -100).sum() / torch.as_tensor(count).to(labels.device).clamp_min(1)

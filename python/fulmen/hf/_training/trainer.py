@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat, _peft
-from .._attach import attachment_of, indexers_of, inner_model
+from .._attach import indexers_of, inner_model
 from .._errors import refusal
 from .._parallel import is_sharded
 from .long_range import LongRange
@@ -50,7 +50,6 @@ def prepare(
             raise refusal(f"a trainer with {what}")
 
     _peft.take_out_of(inner_model(engine.model), indexers)
-    attachment_of(engine.model).adapters.follow(engine.model)
     indexers.requires_grad_(train_indexers).track_loss = None if train_indexers else False
     if train_indexers:
         indexers.family.make_trainable(indexers)
@@ -162,7 +161,7 @@ class _Prepared:
             return share * processes * trainer.args.steps_per_generation / steps
         if count is None:
             return 1 / steps
-        return share_of_labels(inputs, count) * (
+        return share_of_labels(self.indexers.family.model, inputs, count) * (
             processes if trainer.args.average_tokens_across_devices else 1
         )
 
