@@ -3,6 +3,8 @@ TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
+VLLM ?= vllm==0.36.0
+VLLM_VENV ?= .venv-vllm
 # 7.5 is there to be left out, as from the list in NVIDIA's containers.
 CUDA_ARCHS ?= 7.5 8.0 9.0
 CTEST_CMD ?= ctest --test-dir build/kernels --output-on-failure --parallel 4
@@ -16,8 +18,8 @@ CXX_FILES = $(shell find csrc torch_ext test -name '*.h' -o -name '*.cpp' -o -na
 CMAKE = cmake -S test -G Ninja --log-level=WARNING \
 	-DTORCH_INCLUDE=$$(python -c 'import torch; print(torch.__path__[0])')/include
 
-.PHONY: demo test test-big test-kernels test-aarch64 test-cuda-build cuda-costs gpu-check \
-	gpu-rehearsal gpu-wheels bench lint format build emulator clean
+.PHONY: demo test test-big test-kernels test-aarch64 test-cuda-build test-vllm cuda-costs \
+	gpu-check gpu-rehearsal gpu-wheels bench lint format build emulator clean
 
 demo: build
 	rm -rf out/demo && mkdir -p out && python examples/corpus.py > out/manual.txt
@@ -52,6 +54,9 @@ test-cuda-build: $(CUDA_VENV)/installed
 		TORCH_CUDA_ARCH_LIST='$(CUDA_ARCHS)' python setup.py --quiet build --build-lib build/cuda
 	PYTHONPATH=build/cuda $(CUDA_VENV)/bin/python -m pytest --backend cpu -m 'not big' \
 		test/cuda_build/check_build.py test/operators/test_{matmul,indexer_edges}.py
+
+test-vllm: $(VLLM_VENV)/installed build
+	$(VLLM_VENV)/bin/python -m pytest --confcutdir test/serving test/serving/test_*.py
 
 # Counts what the CUDA kernels ask of a GPU. Needs neither nvcc nor a GPU.
 cuda-costs: export FULMEN_EMULATOR = costs
@@ -109,6 +114,17 @@ $(CUDA_VENV)/installed:
 	$(CUDA_VENV)/bin/python -m pip install --quiet '$(CUDA_TORCH)' 'setuptools>=77' ninja \
 		expecttest hypothesis numpy pytest
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+	touch $@
+
+# vLLM's wheel is for CUDA. Without its GPU packages it runs on the platform in test/serving.
+$(VLLM_VENV)/installed: pyproject.toml Makefile
+	test -d $(VLLM_VENV) || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet '$(TORCH)' accelerate ninja peft pytest
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps '$(VLLM)'
+	$(VLLM_VENV)/bin/python test/serving/requirements.py > $(VLLM_VENV)/requirements.txt
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-warn-conflicts -r $(VLLM_VENV)/requirements.txt
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps --no-build-isolation \
+		--editable . --editable test/serving/platform
 	touch $@
 
 clean:

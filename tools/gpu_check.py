@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TEST_PACKAGES = ("pytest", "hypothesis")
 # These need packages that the GPU's machine may lack, and run no kernel that the others do not.
 NOT_COLLECTED = ("hf_*", "examples", "docs", "megatron", "*_snapshots", "convert*")
+ON_REQUEST = ("vllm",)
 BENCHMARKS = ("loss", "attention", "matmul", "repeat", "longest")
 
 
@@ -70,6 +71,19 @@ def plan(folder: Path, rehearsal: bool) -> dict[str, Step]:
         "test": tests("test", 240, *others, "-m", "(kernels or backends) and not big"),
         **{f"bench-{name}": benchmark(name) for name in BENCHMARKS[2:]},
         "racecheck": tests("racecheck", 180, guards, tool="racecheck"),
+        # It needs vLLM, and an installed fulmen, whose entry point vLLM finds.
+        "vllm": Step(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--confcutdir=test/serving",
+                "test/serving/test_engine.py",
+            ],
+            float("inf"),
+            ("pytest", "vllm"),
+        ),
     }
 
 
@@ -192,7 +206,7 @@ class Check:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="*", help="steps to run, or `bench`; default: all")
+    parser.add_argument("steps", nargs="*", help="steps to run, or `bench`; default: all but vllm")
     parser.add_argument("--seconds", type=float, help="default: 560, or no limit for named steps")
     parser.add_argument(
         "--rehearsal", action="store_true", help="a sample of each step, on the emulator"
@@ -205,6 +219,8 @@ def main() -> None:
     if options.steps:
         chosen = {"build", *options.steps}
         steps = {name: s for name, s in steps.items() if chosen & {name, name.split("-")[0]}}
+    else:
+        steps = {name: step for name, step in steps.items() if name not in ON_REQUEST}
 
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     if options.rehearsal:

@@ -7,6 +7,7 @@ import transformers
 
 from .. import _compat
 from .._attach import attach
+from .._errors import refusal
 from . import entry
 from .model_config import AUTO_CLASSES, MODEL_TYPE, factory_name, plain_copy, sparse_class
 from .pretrained import open_with_config
@@ -37,6 +38,8 @@ def _factory(suffix: str) -> type:
 
     def from_config(config: Any, **options: Any) -> Any:
         """With random weights, the indexers' too."""
+        if str(_compat.attention_of(config.get_text_config())).startswith("vllm"):
+            raise refusal("vLLM's --model-impl transformers, rather than fulmen's plug-in,")
         model = auto_class.from_config(plain_copy(config), **options)
         settings, stage = entry.read(config.fulmen, "the config")
         attach(model, settings, stage=stage)

@@ -1,0 +1,132 @@
+"""The real engine gives fulmen.hf's greedy tokens."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import vllm
+from fulmen import hf
+from fulmen.vllm._backend import StepBuilder
+from tiny_models import random_tokens
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
+
+NEW = 20
+SHARED = random_tokens(1, 40)[0].tolist()
+PROMPTS = [
+    SHARED[:n] + random_tokens(1, m)[0].tolist()
+    for n, m in [(40, 31), (0, 3), (40, 9), (35, 50), (0, 60), (40, 1)]
+]
+
+
+@contextmanager
+def engine(folder, **options):
+    options = {"dtype": "float32", "block_size": 16, "kv_cache_memory_bytes": 2**26} | options
+    llm = vllm.LLM(str(folder), **options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def served(llm, prompts=PROMPTS):
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True)
+    outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def generated(model):
+    return [
+        model.generate(torch.tensor([ids]), max_new_tokens=NEW)[0, -NEW:].tolist()
+        for ids in PROMPTS
+    ]
+
+
+def sparse_tokens(model):
+    sparse, hf.indexers_of(model).stage = generated(model), "dense"
+    assert all(a != b for a, b in zip(sparse, generated(model), strict=True))
+    return sparse
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("llama", {}, {"block_size": 4}),
+        ("qwen2", {"num_hidden_layers": 3}, {"share_every": 2, "rope_dim": 4}),
+        ("qwen3", {"tie_word_embeddings": True}, {"block_size": 3, "hadamard": True}),
+        ("mistral", {"sliding_window": 37}, {"block_size": 2}),
+    ],
+)
+def test_chunks_prefix_hits_preemption_and_mixed_batches(
+    saved, tmp_path, monkeypatch, family, sizes, settings
+):
+    expected, batches, build = (
+        sparse_tokens(saved(family, sizes, **settings)),
+        [],
+        StepBuilder.build,
+    )
+
+    def noting(self, common_prefix_len, common_attn_metadata, **options):
+        batches.append(common_attn_metadata.query_start_loc_cpu.diff().tolist())
+        return build(self, common_prefix_len, common_attn_metadata, **options)
+
+    monkeypatch.setattr(StepBuilder, "build", noting)
+    tight = {"max_model_len": 112, "num_gpu_blocks_override": 11, "max_num_batched_tokens": 24}
+    with engine(tmp_path, **tight, max_num_seqs=6, disable_log_stats=False) as llm:
+        assert served(llm) == expected
+        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    assert counts["vllm:num_preemptions"] > 0 and counts["vllm:prefix_cache_hits"] > 0
+    assert any(1 in sizes and max(sizes) > 1 for sizes in batches) and max(map(sum, batches)) == 24
+
+
+@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
+def test_two_ranks(saved, tmp_path, kind):
+    expected = sparse_tokens(saved(block_size=4))
+    with engine(tmp_path, **{f"{kind}_parallel_size": 2}) as llm:
+        assert served(llm) == expected
+
+
+def test_weights_may_be_updated_one_at_a_time(saved, tmp_path):
+    model = saved(block_size=4)
+    weight, name = torch.randn(16 * 16, 32), "model.layers.0.self_attn.indexer.wq_b.weight"
+
+    def update(served_model):
+        with pytest.raises(ValueError, match="files lack .*indexer"):
+            served_model.load_weights([])
+        start_reload(served_model)
+        served_model.load_weights([(name, weight)])
+        finish_reload(served_model, llm.model_config, weight.device)
+
+    before = generated(model)
+    model.load_state_dict({name: weight}, strict=False)
+    with engine(tmp_path) as llm:
+        llm.apply_model(update)
+        assert served(llm) == generated(model) != before
+
+
+def test_vllms_transformers_back_end_is_refused(saved, tmp_path):
+    saved()
+    with pytest.raises(ValueError, match="--model-impl transformers, .* is not supported"):
+        vllm.LLM(str(tmp_path), model_impl="transformers")
+    cleanup_dist_env_and_memory()
+
+
+def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
+    class Largest(TorchDispatchMode):
+        written = table = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if not op.is_view and not op._schema.is_mutable:
+                tensors = [t for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)]
+                self.written = max([self.written, *(t.numel() for t in tensors)])
+            if "page_table" in (kwargs or {}):
+                self.table = max(self.table, kwargs["page_table"].numel())
+            return result
+
+    saved(block_size=4)
+    with engine(tmp_path, dtype="bfloat16") as llm, Largest() as largest:
+        served(llm, PROMPTS[1:2])
+    assert 0 < largest.written < 2000 and largest.table == 2
