@@ -83,34 +83,37 @@ class LightningIndexer(nn.Module):
         *,
         positions: Tensor | None = None,
         rope: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        keys_only: bool = False,
+    ) -> tuple[Any, Tensor, Any]:
         """x [B,S,hidden_size] gives q [B,S,H,D], k [B,S,D] and w [B,S,H] (fp32, or fp64).
 
         No gradient reaches `x` or `q_input`. `positions` is [S] or [B,S]. `rope` is (cos, sin),
         each [S,n] or [B,S,n], with n = rope_dim / 2, or with each of those angles twice, as
-        transformers gives them.
+        transformers gives them. With `keys_only`, q and w are None.
         """
-        if self.normalize_input:
-            x = nn.functional.rms_norm(x.detach(), x.shape[-1:], eps=1e-6)
-        q_input = x if q_input is None else q_input
         hidden_size = self.wk.in_features
         _check_shape("x", x, x.dim() == 3 and x.shape[2] == hidden_size, f"[B, S, {hidden_size}]")
+        x = _normalized(x.detach()) if self.normalize_input else x.detach()
+        q_input = x if q_input is None else q_input.detach()
         expected = [*x.shape[:2], self.wq_b.in_features]
         _check_shape("q_input", q_input, list(q_input.shape) == expected, expected)
-        x, q_input = x.detach(), q_input.detach()
 
-        q = self.wq_b(q_input).unflatten(-1, (self.num_heads, self.head_dim))
-        k = self.k_norm(self.wk(x)).to(q.dtype)
-        wide = torch.promote_types(q.dtype, torch.float32)
+        k = self.wk(x)
+        k, wide = self.k_norm(k).to(k.dtype), torch.promote_types(k.dtype, torch.float32)
+        if self.rope_dim > 0:
+            cos, sin = self._angles(x, positions, rope, wide)
+            k = rotate(k, cos, sin, self.rope_interleaved)
+        k = as_served(k, self.quantize, self.hadamard)
+        if keys_only:
+            return None, k, None
+
+        q = self.wq_b(q_input).view(*x.shape[:2], self.num_heads, self.head_dim)
+        if self.rope_dim > 0:
+            q = rotate(q, cos[..., None, :], sin[..., None, :], self.rope_interleaved)
         # Published checkpoints keep weights_proj in fp32.
         w = self.weights_proj(x.to(self.weights_proj.weight.dtype)).to(wide)
         w = w * (self.num_heads * self.head_dim) ** -0.5
-        if self.rope_dim > 0:
-            cos, sin = self._angles(x, positions, rope, wide)
-            q = rotate(q, cos[..., None, :], sin[..., None, :], self.rope_interleaved)
-            k = rotate(k, cos, sin, self.rope_interleaved)
-        q, k = (as_served(t, self.quantize, self.hadamard) for t in (q, k))
-        return q, k, w
+        return as_served(q, self.quantize, self.hadamard), k, w
 
     def _angles(
         self,
@@ -138,6 +141,12 @@ class LightningIndexer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, rope_dim={self.rope_dim}"
+
+
+def _normalized(x: Tensor) -> Tensor:
+    """In fewer operators than rms_norm takes on the CPU, which a decoding step notices."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x / length.mul_(x.shape[-1] ** -0.5).clamp_min_(1e-4)
 
 
 def check_serving(who: str, head_dim: int, quantize: str | None, hadamard: bool) -> None:

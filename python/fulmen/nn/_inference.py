@@ -31,8 +31,9 @@ def select(
     keys: int | None = None,
 ) -> Tensor:
     """The best `topk` candidates of each query from `first_query` on, in no more slots than there
-    are candidates. `ranks` that all hold this `index` share the work. With `pages`, k is a pool, and
-    `keys` is the most that a sequence has."""
+    are candidates. `ranks` that all hold this `index` share the work.
+
+    With `pages`, k is a pool, and `keys` is the most that a sequence has."""
     (q, k, w), ranges = index, among.key_range
     if first_query:
         q, w = q[:, first_query:], w[:, first_query:]

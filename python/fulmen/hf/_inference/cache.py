@@ -45,7 +45,8 @@ class Buffers:
             for part, tokens in zip(self.parts, held, strict=True) if old else ():
                 part[..., :old, :] = tokens
         for part, tokens in zip(self.parts, new, strict=True):
-            part.narrow(-2, start + old, count - old).copy_(tokens)
+            if tokens.shape[-1]:  # the indexer's keys have no values
+                part.narrow(-2, start + old, count - old).copy_(tokens)
         views = [part.narrow(-2, start, count) for part in self.parts]
         self.held = views[0]
         return views
@@ -78,7 +79,7 @@ class SparseLayer:
         """Stores the indexer's new keys [B,S,D], and returns one for each key of the layer."""
         if self.index_keys is None:
             self.index_keys = self._empty_twin()
-        twin, new = self.index_keys, k.detach()[:, None]
+        twin, new = self.index_keys, k.detach().unsqueeze(1)
         # On a GPU, a look at a static cache's length would wait for the device.
         if not isinstance(self, StaticLayer) or (
             not torch.compiler.is_compiling() and (k.is_cpu or not twin.is_initialized)
@@ -88,7 +89,7 @@ class SparseLayer:
             self.check_rounding(past, settings)
         if hasattr(twin, "record_past"):
             twin.record_past = getattr(self, "record_past", False)
-        known = twin.update(new, new[..., :0])[0][:, 0]
+        known = twin.update(new, new[..., :0])[0].squeeze(1)
         if not k.requires_grad:
             return known
         return known.index_copy(1, past - dropped + torch.arange(k.shape[1], device=k.device), k)

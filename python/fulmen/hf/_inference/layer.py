@@ -41,6 +41,7 @@ class LayerCall:
     cache: Any
     cache_layer: Any = None
     q_input: Any = None  # the query's latent, which a layer hands to its own indexer
+    needs_queries: bool = True  # the indexer's, or else only its keys
     real_keys: Tensor | None = None  # [B,keys]: their places, if padding lies between them
     # The rest is what the attention function is given; q, k and v are [B,S,heads,dim].
     qkv: Any = None
@@ -152,7 +153,9 @@ def project_with_new_indexer(indexer: Any, layer: LayerCall) -> Index:
     if indexer.rope_dim and positions is None:
         positions = call.past + torch.arange(call.length, device=x.device)
     positions = None if positions is None else positions.to(x.device)
-    q, k, w = indexer(x.to(indexer.wk.weight.dtype), positions=positions)
+    q, k, w = indexer(
+        x.to(indexer.wk.weight.dtype), positions=positions, keys_only=not layer.needs_queries
+    )
     k = layer.served(k)
     if layer.cache_layer is not None:
         k = layer.cache_layer.append_index_keys(k, call.past, layer.dropped, call.settings)
@@ -166,11 +169,15 @@ def project_with_new_indexer(indexer: Any, layer: LayerCall) -> Index:
 
 def run_layer(layer: LayerCall, operands: Operands) -> Tensor:
     call, index = layer.call, None
-    has_use = call.stage == "sparse" or layer.cache is not None or call.observers is not None
-    if layer.owner == layer.number and has_use:
+    if layer.owner == layer.number:
+        selects = call.stage == "sparse" and not _keeps_all(operands)
+        layer.needs_queries = selects or call.observers is not None
         with torch.no_grad():
-            index = project(layer)
-        if _goes_in_parts(layer, operands, index):
+            if layer.needs_queries:
+                index = project(layer)
+            elif layer.cache is not None:  # a later step may select among these keys
+                call.family.project(call.indexer(layer.number), layer)
+        if selects and _goes_in_parts(layer, operands):
             return _in_parts(layer, operands, index)
     selection = select_keys(layer, operands, index)
     return attend_to(layer, operands, selection.masks(operands)[0])[0]
@@ -189,7 +196,7 @@ def select_keys(layer: LayerCall, operands: Operands, index: Index | None) -> Se
         return call.shared.get(layer.owner, selection)
     if call.observers is not None:
         selection = Selection(*call.observers.select(layer, operands, index))
-    if call.stage == "sparse" and selection.indices is None and not _keeps_all(operands, index):
+    if call.stage == "sparse" and selection.indices is None and not _keeps_all(operands):
         selection = Selection(select(index, operands.among, operands.topk))
     if layer.number in call.family.shared_owners:
         call.shared[layer.number] = selection
@@ -205,23 +212,23 @@ def attend_to(layer: LayerCall, operands: Operands, mask: Mask) -> tuple[Tensor,
     return (out, lse) if operands.window is None else merge_attention(out, lse, *operands.window)
 
 
-def _keeps_all(operands: Operands, index: Index) -> bool:
+def _keeps_all(operands: Operands) -> bool:
     """Dense attention then needs no scores. An exported program must serve every length."""
     among = operands.among
-    keeps_all = among.can_be_dense and operands.topk >= among.most_seen(index[1].shape[1])
+    keeps_all = among.can_be_dense and operands.topk >= among.most_seen(operands.k.shape[1])
     return statically_known_true(keeps_all) if torch.compiler.is_exporting() else bool(keeps_all)
 
 
-def _goes_in_parts(layer: LayerCall, operands: Operands, index: Index) -> bool:
+def _goes_in_parts(layer: LayerCall, operands: Operands) -> bool:
     call, (batch, queries) = layer.call, operands.q.shape[:2]
     if torch.compiler.is_compiling() or batch * queries * operands.topk <= MOST_SLOTS:
         return False
     needs_table = call.observers is not None or layer.number in call.family.shared_owners
     is_plain = operands.window is None and not layer.dropout and not torch.is_grad_enabled()
-    return call.stage == "sparse" and is_plain and not (needs_table or _keeps_all(operands, index))
+    return is_plain and not needs_table
 
 
-def _in_parts(layer: LayerCall, operands: Operands, index: Index) -> Tensor:
+def _in_parts(layer: LayerCall, operands: Operands, index: Any) -> Tensor:
     (q, k, w), attn_q = index, operands.q
     out = attn_q.new_empty(*attn_q.shape[:3], operands.value_dim or operands.v.shape[3])
     step = max(MOST_SLOTS // (len(q) * operands.topk), 1)
