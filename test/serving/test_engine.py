@@ -96,7 +96,8 @@ def test_weights_may_be_updated_one_at_a_time(saved, tmp_path):
         with pytest.raises(ValueError, match="files lack .*indexer"):
             served_model.load_weights([])
         start_reload(served_model)
-        served_model.load_weights([(name, weight)])
+        for named_weight in model.state_dict().items():
+            served_model.load_weights([named_weight])
         finish_reload(served_model, llm.model_config, weight.device)
 
     before = generated(model)
