@@ -5,15 +5,16 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import fulmen
 import torch
 from measure import Report, status_kib
 
 MODEL, TOKENS, STEPS = "distilbert/distilgpt2", 1024, 20
-NUM_HEADS, HEAD_DIM = 2, 192  # convert's own choice for this model
 
 
 def bare_loop() -> tuple[float, int]:
@@ -22,7 +23,7 @@ def bare_loop() -> tuple[float, int]:
 
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False)
-    indexers = fulmen.hf.attach(model, num_heads=NUM_HEADS, head_dim=HEAD_DIM)
+    indexers = fulmen.hf.attach(model)
     optimizer = torch.optim.AdamW(indexers.parameters())
     start = time.perf_counter()
     for batch in torch.randint(model.config.vocab_size, (STEPS, 1, TOKENS)):
@@ -38,28 +39,22 @@ def under_convert() -> tuple[float, int]:
     """The same for the command, up to the end of its warm-up. That includes a checkpoint."""
     from unittest.mock import patch
 
-    from fulmen._cli import convert, main
+    from fulmen.hf._conversion import stages
 
-    figures, warm_up = [], convert._Conversion.warm_up
+    figures, warm_up = [], stages.warm_up
 
-    def measured(*arguments: object) -> None:
+    def measured(*arguments: Any) -> None:
         start = time.perf_counter()
-        warm_up(*arguments)  # type: ignore[arg-type]
+        warm_up(*arguments)
         figures.append((time.perf_counter() - start, status_kib("VmHWM")))
         raise KeyboardInterrupt
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        patch.object(convert._Conversion, "warm_up", measured),
-    ):
-        Path(folder, "text.txt").write_text("\n".join(topics.values()), "utf-8")
-        files = [f"--data={folder}/text.txt", f"--out={folder}/out"]
-        sizes = [f"--tokens={TOKENS}", f"--warmup-steps={STEPS}", "--tune-steps=0"]
-        try:
-            main(["convert", MODEL, *files, *sizes, "--disable_tqdm=true"])
-        except SystemExit:
-            if not figures:
-                raise
+    with tempfile.TemporaryDirectory() as folder, patch.object(stages, "warm_up", measured):
+        text = Path(folder, "text.txt")
+        text.write_text("\n".join(topics.values()), "utf-8")
+        sizes: Any = {"tokens": TOKENS, "warmup_steps": STEPS, "tune_steps": 0}
+        with suppress(KeyboardInterrupt):
+            fulmen.hf.convert(MODEL, text, Path(folder, "out"), **sizes)
     return figures[0]
 
 

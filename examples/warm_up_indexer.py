@@ -1,49 +1,46 @@
-"""Trains one lightning indexer per layer of a frozen causal model, and reports its recall."""
+"""Trains one indexer for each layer of a frozen causal model, and draws what one selects."""
 
-import json
 from pathlib import Path
 
 import fulmen.hf
 import torch
+from conversion import converted, make_parser
+from corpus import python_manual
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from torch import Tensor
-from training import make_parser, parse, random_windows, set_up, warm_up
 
 
-def draw(path: Path, losses: list[float], attention: Tensor, selected: Tensor, layer: int) -> None:
-    figure = Figure(figsize=(14, 4.6), layout="constrained")
-    curve, left, right = figure.subplots(1, 3)
-    curve.plot(range(1, len(losses) + 1), losses)
-    curve.set(title="KL loss, mean over layers", xlabel="step", yscale="log")
-    left.imshow(attention.clamp_min(1e-4).numpy(), norm=LogNorm(1e-4, 1e-2), cmap="Greys")
-    left.set(title=f"Teacher's attention, layer {layer}", xlabel="key", ylabel="query")
-    chosen = torch.zeros(len(attention), 1 + len(attention)).scatter(1, selected + 1, 1)[:, 1:]
-    right.imshow(chosen.numpy(), cmap="Greys")
-    right.set(title=f"Indexer's top-{selected.shape[1]}", xlabel="key", ylabel="query")
-    figure.savefig(path, dpi=110)
-
-
-def main() -> None:
-    options = parse(make_parser(__doc__, "out/warm_up", steps=160))
-    model, _, indexers, tokens, held_out = set_up(options)
-    losses = warm_up(model, indexers, random_windows(tokens, options.tokens, options.steps))
-    report = fulmen.hf.evaluate(model, held_out.split(1), parts=["recall"])["recall"]
-    (options.out / "report.json").write_text(json.dumps({"recall": report}, indent=1))
-
-    layers: list[fulmen.hf.LayerInputs] = []
-    with torch.no_grad(), indexers.intercept(layers.append):
-        model.base_model(held_out[:1], use_cache=False)
-    x = layers[len(layers) // 2]
+def draw(path: Path, x: fulmen.hf.LayerInputs) -> None:
     attention = fulmen.reference.teacher(
         x.attn_q, x.attn_k, attn_scale=x.attn_scale, key_range=x.key_range
     )
-    selected = fulmen.indexer_topk(x.q, x.k, x.w, options.topk, key_range=x.key_range)
-    draw(options.out / "warm_up.png", losses, attention[0], selected[0].long(), x.layer)
-    print(f"Recall of the top {options.topk} of {options.tokens} keys, on held-out text:")
-    for name, value in report.items():
-        print(f"  {name:<10}" + ("no query had to choose" if value is None else f"{value:.3f}"))
-    print(f"Wrote report.json and warm_up.png to {options.out}")
+    attention, selected = attention[0], x.selection()[0].long()  # an empty slot is -1
+    chosen = torch.zeros(len(attention), 1 + len(attention)).scatter(1, selected + 1, 1)[:, 1:]
+
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.imshow(attention.clamp_min(1e-4).numpy(), norm=LogNorm(1e-4, 1e-2), cmap="Greys")
+    left.set(title=f"The model's attention, layer {x.layer}", xlabel="key", ylabel="query")
+    right.imshow(chosen.numpy(), cmap="Greys")
+    right.set(title=f"The indexer's top-{x.topk}", xlabel="key", ylabel="query")
+    figure.savefig(path, dpi=110)
+
+
+@torch.no_grad()
+def show_a_layer(model: torch.nn.Module, ids: torch.Tensor, path: Path) -> None:
+    indexers = fulmen.hf.indexers_of(model)
+    numbers = [int(number) for number in indexers.layers]
+    middle = numbers[len(numbers) // 2]
+    with indexers.intercept(lambda x: draw(path, x) if x.layer == middle else None):
+        model(ids, use_cache=False, logits_to_keep=1)
+
+
+def main() -> None:
+    options = make_parser(__doc__, "out/warm_up", steps=160).parse_args()
+    model, tokenizer = converted(options, tune_steps=0)
+    ids = tokenizer(python_manual(), truncation=True, max_length=options.tokens)["input_ids"]
+    show_a_layer(model, torch.tensor([ids]), options.out / "warm_up.png")
+    print(f"Drew a layer's selection in {options.out / 'warm_up.png'}")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,13 @@ def test_methods_and_sharding():
     assert tiny("llama")._tp_size is None and _compat.tensor_parallel_size(tiny("llama")) == 1
 
 
+def test_the_methods_that_convert_overrides():
+    from fulmen.hf._conversion.sharded import ShardedTrainer
+
+    names = {name for name in vars(ShardedTrainer) if re.match("_[a-z]", name)}
+    assert len(names) == 4 and names <= set(vars(transformers.Trainer))
+
+
 def test_no_other_file_uses_them():
     private = set(re.findall(r'(?<=[."(])_[a-z]\w+', Path(_compat.__file__).read_text()))
     for path in set(Path(hf.__file__).parent.rglob("*.py")) - {Path(_compat.__file__)}:

@@ -2,7 +2,8 @@
 
 from ._attach import attach, detach, indexers_of, load
 from ._config import IndexerConfig
-from ._evaluate import evaluate
+from ._conversion import convert
+from ._evaluation import evaluate
 from ._indexers import Indexers
 from ._inference.observers import LayerInputs
 from ._inference.selections import Selections
@@ -16,6 +17,7 @@ __all__ = [
     "LayerInputs",
     "Selections",
     "attach",
+    "convert",
     "detach",
     "evaluate",
     "from_pretrained",

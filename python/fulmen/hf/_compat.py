@@ -1,6 +1,7 @@
 """Every private name of transformers, PEFT and accelerate that fulmen.hf uses.
 
-test/hf/test_hf_compat.py checks each, and pyproject.toml bounds the versions.
+test/hf/test_hf_compat.py checks each, and pyproject.toml bounds the versions. The trainers of
+_conversion/ also override Trainer's methods for checkpoints, which that test checks too.
 """
 
 from typing import Any

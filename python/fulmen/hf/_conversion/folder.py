@@ -1,4 +1,4 @@
-"""convert's folder: which run it belongs to, and how far that has come.
+"""The folder that a conversion writes: who holds it, and how its result appears.
 
 A kill may come at any time, so each step becomes visible by one rename. config.json comes last,
 which is when the folder becomes a model.
@@ -7,20 +7,24 @@ which is when the folder becomes a model.
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 
-from .secrets import is_digest, publishable
-
-SETTINGS, WORK = "convert.json", "unfinished"
-REPORT, PICTURE = "report.json", "report.png"
+SETTINGS, WORK, LOCK = "convert.json", "unfinished", "lock"
+REPORT, PICTURE, CARD = "report.json", "report.png", "README.md"
+PARTIAL = ".fulmen-partial"
 
 
 def write_json(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.fulmen-partial")
-    partial.write_text(json.dumps(value, indent=1) + "\n")
+    """Strict JSON, in which a number that is not finite is null."""
+    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial.write_text(json.dumps(strict, indent=1) + "\n")
     partial.replace(path)
 
 
@@ -28,23 +32,35 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-def claim(out: Path, settings: dict[str, Any], is_writer: bool) -> None:
-    """Refuses a folder that holds anything but a run with these settings, and records them."""
-    earlier, settings = read_json(out / SETTINGS), publishable(settings)
-    if earlier is None and any(path.suffix != ".fulmen-partial" for path in out.iterdir()):
+def check_usable(out: Path) -> None:
+    """Refuses a folder that is someone else's, or busy. Writes nothing."""
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise ValueError(f"{existing.name} is not a folder that may be written to")
+    ours = (out / WORK, out / WORK / LOCK)
+    others = (path for path in out.rglob("*") if path not in ours and path.suffix != PARTIAL)
+    if not (out / SETTINGS).exists() and any(others):
         raise ValueError("it is not empty, and is not from fulmen convert")
-    if earlier is not None:
-        if not isinstance(earlier, dict) or "the data's checksum" not in earlier:
-            raise ValueError(f"its {SETTINGS} is not from fulmen convert")
-        earlier = publishable(earlier)
-    if is_writer:  # also over a file that was written with its secrets
-        write_json(out / SETTINGS, earlier or settings)
-    for name in {**earlier, **settings} if earlier else ():
-        old, new = earlier.get(name), settings.get(name)
-        if old != new:
-            is_text = is_digest(old) or is_digest(new)
-            change = "has changed" if is_text else f"was {old!r}, and is now {new!r}"
-            raise ValueError(f"it holds a run with other settings: {name} {change}")
+    if (out / WORK / LOCK).exists():
+        with locked(out):
+            pass
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """The lock ends with its process, however that ends."""
+    (out / WORK).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(out / WORK / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError("another run of fulmen convert is using it") from None
+    try:
+        yield
+    finally:
+        if is_finished(out):
+            shutil.rmtree(out / WORK, ignore_errors=True)
+        lock.release()
 
 
 def is_finished(out: Path) -> bool:
@@ -73,17 +89,6 @@ def check_report_may_be_written(out: Path) -> None:
     for name in () if is_ours else (REPORT, PICTURE):
         if os.path.lexists(out / name):
             raise ValueError(f"its {name} was not written by fulmen")
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """Trainer writes a checkpoint's state last, so one whose state can be read is whole."""
-    for path in sorted(folder.glob("checkpoint-*"), key=lambda p: -int(p.name.partition("-")[2])):
-        try:
-            json.loads((path / "trainer_state.json").read_bytes())
-        except (OSError, ValueError):
-            continue
-        return str(path)
-    return None
 
 
 def publish(result: Path, out: Path) -> None:

@@ -3,19 +3,12 @@
 import json
 
 import pytest
+from conversions import QUICK, command, refusal, weights_in  # noqa: F401
 from fulmen import _cli
-from fulmen._cli import folder, stages
-from test_convert import command, inputs, weights_in  # noqa: F401  (fixtures)
+from fulmen.hf._conversion import folder, stages
 
 SECRET = "s3cr3t-value"
-QUICK = ["--warmup-steps=2", "--tune-steps=0"]
 # ruff: noqa: F811
-
-
-def refusal(arguments):
-    with pytest.raises(SystemExit, match="^error: ") as error:
-        _cli.main(arguments)
-    return str(error.value)
 
 
 def assert_publishable(out, *private):
@@ -26,37 +19,32 @@ def assert_publishable(out, *private):
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora=2", "--tune-steps=2"]])
-def test_no_file_holds_a_secret_or_a_path(command, inputs, tmp_path, monkeypatch, capsys, flags):
+def test_no_file_holds_a_secret_or_a_path(command, tmp_path, monkeypatch, capsys, flags):
     publish = folder.publish
 
     def look_first(result, out):  # a run that is killed here leaves all this behind
-        assert_publishable(out, SECRET, inputs, tmp_path)
+        assert_publishable(out, SECRET, tmp_path)
         publish(result, out)
 
     monkeypatch.setattr(folder, "publish", look_first)
     private = [f"--hub_token={SECRET}", f"--run_name={tmp_path}", "--save_steps=1"]
     _cli.main(command(*QUICK, *flags, *private))
-    assert_publishable(tmp_path / "out", SECRET, inputs, tmp_path)
-    _cli.main(command(*QUICK, *flags, *private[1:]))  # a token is no setting
-    assert "--run_name has changed" in refusal(command(*QUICK, *flags, private[2]))
+    assert_publishable(tmp_path / "out", SECRET, tmp_path)
+    _cli.main(command(*QUICK, *flags, private[2]))  # a token is no setting
+    assert refusal(command(*QUICK, f"--optim_args=a={tmp_path}")).endswith("args has changed")
     assert SECRET not in "".join(capsys.readouterr())
 
 
-def test_settings_that_were_written_in_the_clear_resume_and_are_cleaned(command, inputs, tmp_path):
-    _cli.main(command(*QUICK))
-    path = tmp_path / "out" / folder.SETTINGS
-    clear = {"the model": str(inputs / "llama"), "--hub_token": SECRET}
-    for arguments in (command(*QUICK), command(*QUICK, model="gpt2")):
-        path.write_text(json.dumps(json.loads(path.read_text()) | clear))
-        if "gpt2" in arguments[1]:
-            assert refusal(arguments).endswith("the model has changed")
-        else:
-            _cli.main(arguments)
-        assert_publishable(tmp_path / "out", SECRET, inputs)
+def test_settings_that_were_written_in_the_clear_are_cleaned(command, tmp_path):
+    clear = {"the model": str(tmp_path), "--hub_token": SECRET, "the data's checksum": "0a"}
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / folder.SETTINGS).write_text(json.dumps(clear))
+    assert "from an earlier fulmen" in refusal(command(*QUICK))
+    assert_publishable(tmp_path / "out", SECRET, tmp_path)
 
 
-def test_no_message_holds_a_secret(command, inputs):
-    evaluate = ["evaluate", str(inputs / "llama"), "--data=x.txt"]
+def test_no_message_holds_a_secret(command, tmp_path, capsys):
+    evaluate = ["evaluate", str(tmp_path / "llama"), "--data=x.txt"]
     for arguments in (
         command("--hub_tokn", SECRET),
         command(f"--hub_tokn={SECRET}"),
@@ -65,16 +53,17 @@ def test_no_message_holds_a_secret(command, inputs):
         command(data=f"https://me:{SECRET}@localhost/x.jsonl"),
         command(data=f"https://localhost/x?signature={SECRET}&name=x.jsonl"),
     ):
-        assert SECRET not in refusal(arguments)
+        assert SECRET not in refusal(arguments) + refusal([*arguments, "--debug"])
+    assert SECRET not in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [("report.json", b'{"mine": 1}'), ("report.json", b"[\xff"), ("report.png", b"mine")],
 )
-def test_evaluate_replaces_only_its_own_report(command, inputs, tmp_path, name, content):
+def test_evaluate_replaces_only_its_own_report(command, tmp_path, name, content):
     _cli.main(command(*QUICK))
-    evaluate = ["evaluate", str(tmp_path / "out"), f"--data={inputs}/data.jsonl"]
+    evaluate = ["evaluate", str(tmp_path / "out"), f"--data={tmp_path}/data.jsonl"]
     evaluate += ["--eval-sequences=1", f"--out={tmp_path}"]
     (tmp_path / name).write_bytes(content)
     assert f"its {name} was not written by fulmen" in refusal(evaluate)
@@ -86,11 +75,11 @@ def test_evaluate_replaces_only_its_own_report(command, inputs, tmp_path, name, 
 
 
 def test_convert_keeps_a_file_that_was_added_meanwhile(command, tmp_path, monkeypatch):
-    train, own = stages.train, tmp_path / "out" / "report.json"
-    monkeypatch.setattr(stages, "train", lambda t: (own.write_text("mine"), train(t))[1])
+    train, own = stages.warm_up, tmp_path / "out" / "report.json"
+    monkeypatch.setattr(stages, "warm_up", lambda *x: (own.write_text("mine"), train(*x))[1])
     assert "its report.json was not written by fulmen" in refusal(command(*QUICK))
     assert own.read_text() == "mine"
-    monkeypatch.undo()
+    monkeypatch.setattr(stages, "warm_up", train)
     own.unlink()
     _cli.main(command(*QUICK))
     assert weights_in(tmp_path / "out")

@@ -1,0 +1,17 @@
+"""Whatever goes wrong in a conversion is one line that says where."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def first_line(error: BaseException) -> str:
+    line = " ".join(str(error).strip().partition("\n")[0].split())
+    return line.removeprefix("fulmen.hf: ") or type(error).__name__
+
+
+@contextmanager
+def one_line(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library has errors of its own
+        raise ValueError(f"fulmen.hf: {what}: {first_line(error)}") from error
