@@ -67,13 +67,13 @@ def write_csv(path, header, rows, encoding="utf-8", **options):
 
 
 def test_every_format_gives_the_same_documents(tmp_path):
-    texts = [*TEXTS, "12", "two\nlines", "x" * 2**20]
+    texts = [*TEXTS, "12", "a\0b", "two\nlines", "x" * 2**20]
     rows, table = [[0, text] for text in texts], datasets.Dataset.from_dict({"text": texts})
-    write_csv(tmp_path / "a[1].CSV", ["id", "Text"], [*rows, [], [1, ""]], "utf-8-sig")
+    write_csv(tmp_path / "a[1].CSV", ["id", "Text"], [*rows, [], [" "], [1, ""]], "utf-8-sig")
     write_csv(tmp_path / "b.tsv", ["id", "text"], rows, delimiter="\t")
     lines = [json.dumps({"text": text}) for text in [None, *texts, "", " "]]
     (tmp_path / "c.jsonl").write_text("\r\n\r\n".join(lines), "utf-8-sig")
-    (tmp_path / "d.json").write_text(json.dumps([{"text": text} for text in texts], indent=1))
+    (tmp_path / "d.jsonl").write_text(json.dumps([{"text": text} for text in texts], indent=1))
     (tmp_path / "e.json.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     unused = [{"extra": None}, {"extra": 1}, {"extra": {"a": []}, "late": True}]
     write_lines(tmp_path / "f.ndjson", [{"text": x} | unused[i // 15] for i, x in enumerate(texts)])
@@ -140,7 +140,7 @@ def test_bad_data_is_named_with_its_place(tmp_path, name, content, message):
 
 def forms_of(question, answer):
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    shared = [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
+    shared = [{"from": "Human", "value": question}, {"from": "gpt", "value": answer}]
     parts = [x | {"content": [{"type": "text", "text": x["content"]}], "name": None} for x in turns]
     return {
         "messages": {"messages": turns},

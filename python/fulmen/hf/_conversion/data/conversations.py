@@ -36,7 +36,8 @@ def _parsed(value: Any) -> Any:
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     role, content = turn.get("role"), turn.get("content", "" if "tool_calls" in turn else None)
-    role = SHAREGPT_ROLES.get(str(role), role)
+    role = str(role).strip().lower()
+    role = SHAREGPT_ROLES.get(role, role)
     if role not in ROLES:
         raise ValueError(f"a turn's role should be one of {', '.join(ROLES)}, got {role!r}")
     if isinstance(content, list):

@@ -11,7 +11,7 @@ from .formats import COMMAS
 Content = str | Conversation
 CHAT_COLUMNS = ("messages", "conversations")
 COLUMNS = ("text", *CHAT_COLUMNS, "completion")
-MOST_NULS = 0.01  # of a text's characters
+MOST_NULS = 0.01  # of a text's characters, beyond a stray one
 
 
 def pieces_of(row: Any, column: str | None, size: int) -> Iterator[Content]:
@@ -24,7 +24,7 @@ def pieces_of(row: Any, column: str | None, size: int) -> Iterator[Content]:
     if not isinstance(file, io.TextIOBase):
         raise ValueError(f"expected text or a conversation, got {type(content).__name__}")
     while text := file.read(size) + file.readline(size):
-        if text.count("\0") > MOST_NULS * len(text):
+        if text.count("\0") > 1 + MOST_NULS * len(text):
             raise ValueError("it is full of NUL characters, so it is not UTF-8 text")
         if text.strip():
             yield text

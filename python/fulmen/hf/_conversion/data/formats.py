@@ -58,7 +58,7 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _json(path: Path) -> Rows:
-    """An array, which is read whole, or JSON Lines under this suffix."""
+    """An array, which is read whole, or JSON Lines. People use each suffix for both."""
     with _open(path) as file:
         is_array = file.read(4096).lstrip().startswith("[")
     if not is_array:
@@ -78,9 +78,10 @@ def _delimited(path: Path) -> Rows:
             for fields in reader:
                 if delimiter == "\t" and any("\t" in x and "\n" in x for x in fields):
                     raise csv.Error("a quote that opens there takes in the next rows")
-                if any(fields) and not header:
+                is_blank = not any(map(str.strip, fields))
+                if not (is_blank or header):
                     header = fields
-                elif any(fields):
+                elif not is_blank:
                     if any(fields[len(header) :]) or len(fields) < len(header):
                         raise csv.Error(f"it has {len(fields)} fields, the header {len(header)}")
                     yield f"line {line}", dict(zip(header, fields, strict=False))
@@ -104,8 +105,7 @@ def numbered(rows: Any) -> Rows:
 
 READERS: dict[str, Callable[[Path], Rows]] = {
     **dict.fromkeys(TEXT, _text),
-    **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
-    ".json": _json,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
     **dict.fromkeys((".csv", ".tsv"), _delimited),
     **dict.fromkeys((".parquet", ".arrow"), _columnar),
 }
