@@ -119,7 +119,7 @@ $(CUDA_VENV)/installed:
 # vLLM's wheel is for CUDA. Without its GPU packages it runs on the platform in test/serving.
 $(VLLM_VENV)/installed: pyproject.toml Makefile
 	test -d $(VLLM_VENV) || $(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/python -m pip install --quiet '$(TORCH)' accelerate ninja peft pytest
+	$(VLLM_VENV)/bin/python -m pip install --quiet '$(TORCH)' 'setuptools>=77' accelerate ninja peft pytest
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps '$(VLLM)'
 	$(VLLM_VENV)/bin/python test/serving/requirements.py > $(VLLM_VENV)/requirements.txt
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-warn-conflicts -r $(VLLM_VENV)/requirements.txt

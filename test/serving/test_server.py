@@ -82,7 +82,7 @@ def test_chat_and_completions_streaming_and_concurrent(saved, tmp_path):
     assert answer(model, tokenizer, *requests[0][:2]) != expected[0]
 
 
-@pytest.mark.skipif("FULMEN_CONVERTED" not in os.environ, reason="needs a converted chat model")
+@pytest.mark.skipif("FULMEN_CONVERTED" not in os.environ, reason="needs a converted model")
 def test_a_converted_model_answers_from_far_back():
     folder = os.environ["FULMEN_CONVERTED"]
     model = hf.from_pretrained(folder, dtype="float32")
@@ -91,8 +91,8 @@ def test_a_converted_model_answers_from_far_back():
         f"On day {n} the crew mended nets, and the wind stayed in the west." for n in range(120)
     ]
     days.insert(15, "The code of the harbour safe is 582941.")
-    question = " ".join(days) + "\n\nWhat is the code of the harbour safe?"
+    question = " ".join(days) + " The code of the harbour safe is"
     assert len(tokenizer(" ".join(days[16:]))["input_ids"]) > 3 * indexers.topk
     with server(folder) as client:
-        served = ask(client, folder, question)
-    assert served == answer(model, tokenizer, question) and "582941" in served
+        served = ask(client, folder, question, is_chat=False)
+    assert served == answer(model, tokenizer, question, is_chat=False) and "582941" in served
