@@ -165,7 +165,10 @@ def test_indexers_train_in_fp32_and_reopen_with_the_same_logits(base, tmp_path, 
     assert moved.float().mean() > 0.99
     reopened = hf.from_pretrained(tmp_path / "checkpoint-2")
     reopened.model.rotary_emb.bfloat16()
-    assert_same_bits(logits(reopened), logits(model))
+    seen = []
+    with indexers.intercept(seen.append), hf.indexers_of(reopened).intercept(seen.append):
+        assert_same_bits(logits(reopened), logits(model))
+    assert_same_bits(list(seen[0][1:4]), list(seen[2][1:4]))  # the first indexer's q, k and w
     hf.detach(model)
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
