@@ -25,19 +25,15 @@ def select(
     among: Candidates,
     topk: int,
     *,
-    first_query: int = 0,
     ranks: ProcessGroup | None = None,
     pages: Pages = None,
     keys: int | None = None,
 ) -> Tensor:
-    """The best `topk` candidates of each query from `first_query` on, in no more slots than there
-    are candidates. `ranks` that all hold this `index` share the work.
+    """The best `topk` candidates of each query, in no more slots than there are candidates. `ranks`
+    that all hold this `index` share the work.
 
     With `pages`, k is a pool, and `keys` is the most that a sequence has."""
     (q, k, w), ranges = index, among.key_range
-    if first_query:
-        q, w = q[:, first_query:], w[:, first_query:]
-        ranges = None if ranges is None else ranges[..., first_query:, :]
     kept = among.topk_options.get("keep_first", 0) + among.topk_options.get("keep_last", 0)
     if torch.compiler.is_exporting():  # a size that may be 1 would limit the lengths
         kept = max(kept, 2)
