@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -80,6 +81,14 @@ def test_a_folder_is_refused_by_name(saved, tmp_path, kind):
         )
     with pytest.raises(ValueError, match=f"fulmen.vllm: .*{kind}.* is not supported"):
         configured(tmp_path)
+
+
+def test_format_version_1_is_refused_until_it_is_saved_again(tmp_path):
+    old = Path(__file__).parents[1] / "checkpoint_v1"
+    with pytest.raises(ValueError, match="format version 1 .*fulmen.hf.from_pretrained"):
+        configured(old)
+    hf.from_pretrained(old).save_pretrained(tmp_path)
+    assert configured(tmp_path).model_config.architecture == plugin.ARCHITECTURE
 
 
 def test_it_is_refused_as_a_draft(saved, tmp_path):

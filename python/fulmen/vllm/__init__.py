@@ -34,7 +34,8 @@ def register() -> None:
         from vllm import ModelRegistry
         from vllm.model_executor.models.config import register_model_config
 
-        from ._settings import EngineSettings
+        from ._settings import EngineSettings, refuse_format_version_1
 
         ModelRegistry.register_model(ARCHITECTURE, f"{__name__}._model:{ARCHITECTURE}")
         register_model_config(ARCHITECTURE, EngineSettings)
+        refuse_format_version_1()
