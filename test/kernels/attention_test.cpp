@@ -28,10 +28,11 @@ const Shape kShapes[] = {
      "9999"},  // few heads of whole vectors, on keys that are used often
     {2, 2, 9, 131, 17, 1, 64, 64, "9999"},   // fused, with the keys split; a head past a whole tile
     {1, 43, 9, 33, 2, 2, 128, 128, "9999"},  // fused and whole
-    {1, 257, 131, 65, 1, 1, 8, 8, "9999", Shape::kAscending},  // a query past a whole tile
-    {1, 1, 2, 0, 1, 1, 1, 1, "1", Shape::kCausal},             // seven spare warps
-    {2, 7, 5, 0, 6, 2, 7, 5, "1", Shape::kCausal},             // misaligned, and empty, rows
-    {1, 129, 131, 0, 2, 1, 72, 136, "1", Shape::kCausal},      // one past a whole tile, and a slice
+    {1, 257, 131, 65, 1, 1, 8, 8, "9999", Shape::kAscending},    // a query past a whole tile
+    {1, 257, 131, 65, 3, 1, 16, 32, "9999", Shape::kAscending},  // the same, read in place
+    {1, 1, 2, 0, 1, 1, 1, 1, "1", Shape::kCausal},               // seven spare warps
+    {2, 7, 5, 0, 6, 2, 7, 5, "1", Shape::kCausal},               // misaligned, and empty, rows
+    {1, 129, 131, 0, 2, 1, 72, 136, "1", Shape::kCausal},  // one past a whole tile, and a slice
     {2, 19, 99, 0, 3, 3, 8, 24, "1", Shape::kRanged},
     {2, 19, 43, 36, 4, 2, 24, 40, "40", Shape::kListed, 4},       // ragged blocks at both ends
     {1, 3, 43, 35, 17, 1, 64, 64, "9999", Shape::kListed, 5},     // the same, fused

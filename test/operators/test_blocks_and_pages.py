@@ -107,6 +107,20 @@ def test_top_k_of_blocks_from_a_start(data, seed, dtype):
     assert_same_bits(fulmen.indexer_topk(*index, 5, **options), expected)
 
 
+@settings(max_examples=60)
+@given(st.data(), seeds, st.sampled_from([torch.float32, torch.float64]))
+def test_top_k_of_blocks_over_scores_of_any_size(data, seed, dtype):
+    torch.manual_seed(seed)
+    draw = drawing(data)
+    k = torch.randn(1, draw(257, 400), 1) * 10 ** (draw(0, 8) * torch.randn(1)).clamp(-30, 30)
+    k = (k * 2.0 ** torch.randint(-draw(1, 20), 1, k.shape)).to(dtype)
+    k[0, torch.randint(257, (draw(0, 3, 60),))] = draw(math.nan, math.inf, -math.inf, 0, 3e38)
+    index = torch.ones(1, 5, 1, 1, dtype=dtype), k, torch.ones(1, 5, 1, dtype=dtype)
+    topk, options = draw(1, 7, 40), {"block_size": draw(2, 1, 4, 6), "relu": False, "causal": True}
+    expected = reference.indexer_topk(*index, topk, **options)
+    assert_same_bits(fulmen.indexer_topk(*index, topk, **options), expected)
+
+
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("scores", ["random", "ties", "rising", "one in eight"])
 @pytest.mark.parametrize("topk", [1, 100, 600])
@@ -239,6 +253,23 @@ def test_memory_follows_the_keys_that_are_seen(queries):
         return sum(max(event.nbytes(), 0) for event in profiler.profiler.kineto_results.events())
 
     assert allocated(10_000) == allocated(1000)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("block_size", [1, 2, 4])
+@pytest.mark.parametrize("spacing", [32, 2048], ids=["in place", "swept"])
+def test_long_lists_of_whole_blocks(block_size, spacing):
+    """Rows that lie far apart are swept. A range's ends cut blocks, anywhere in the list."""
+    q = torch.randn(2, 200, 3, 16)
+    k, v = torch.randn(2, 300, 1, spacing)[..., :32].split(16, -1)
+    blocks = torch.rand(2, 200, 300 // block_size).topk(70).indices.sort().values.int()
+    blocks[0, 40], blocks[1, 9, 20] = -1, 300
+    key_range = torch.stack([torch.randint(9, (2, 200)), torch.randint(150, 301, (2, 200))], -1)
+    mask = {"key_range": key_range, "block_start": torch.randint(-3, 3, (2, 200))}
+    options = mask | {"block_size": block_size, "scale": 0.3}
+    expected = reference.sparse_attention(q.double(), k.double(), v.double(), blocks, **options)
+    found = fulmen.sparse_attention(q, k, v, blocks, **options)
+    torch.testing.assert_close(found, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.backends("cpu")

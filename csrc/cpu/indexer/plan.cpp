@@ -8,7 +8,8 @@ namespace {
 constexpr int64_t kGroupRows = 192;  // queries × heads
 // A block ends once it is worth its barriers and feeds every thread, and at kMaxBytes in any case.
 // Ranks that share a teacher may differ in threads, so their blocks always run to kMaxBytes.
-constexpr int64_t kEnoughBytes = 4 << 20;
+// Scores alone have fewer barriers, and gain from staying in each thread's L2 cache.
+constexpr int64_t kEnoughBytes = 4 << 20, kEnoughScoreBytes = 256 << 10;
 constexpr int64_t kMaxBytes = 128 << 20;
 // Keeps the rows of a workspace out of each other's cache sets.
 constexpr int64_t kRowPadding = 16;
@@ -38,13 +39,15 @@ Plan::Plan(const IndexerParams& p)
   }
 
   const int64_t threads = thread_count();
+  const int64_t enough =
+      p.teacher.q || gradients ? kEnoughBytes : std::min(kEnoughBytes, threads * kEnoughScoreBytes);
   int64_t bytes = 0;
   for (int64_t b = 0; b < p.batch; ++b) {
     for (int64_t t = 0; t < p.queries;) {
       const Queries band = take_band(b, t);
       const int64_t more = band.count * (band.tiles.size() * bytes_per_tile_ + bytes_per_query_);
       if (blocks.empty() || bytes + more > kMaxBytes ||
-          (!sharded && bytes >= kEnoughBytes && blocks.back().bands.size() % threads == 0)) {
+          (!sharded && bytes >= enough && blocks.back().bands.size() % threads == 0)) {
         blocks.emplace_back();
         bytes = 0;
       }

@@ -94,7 +94,7 @@ class ScoreStage {
   }
 
   // A tile's keys, a page at a time. One past the last key is the tile's first again.
-  void locate(int64_t b, int64_t tile, const Word** rows) const {
+  void locate(int64_t b, int64_t tile, const char** rows) const {
     const KeyPlaces places = p_.places(b);
     const int64_t first = tile * kTileKeys, count = std::min(kTileKeys, p_.keys - first);
     const int64_t step = p_.k.leading[1] * size_of(p_.k.dtype);
@@ -103,7 +103,7 @@ class ScoreStage {
       const int64_t end =
           places.is_paged() ? std::min(count, i + p_.page_size - place.inner) : count;
       for (char* row = p_.k.row(place.outer, place.inner).data; i < end; row += step)
-        rows[i++] = reinterpret_cast<const Word*>(row);
+        rows[i++] = row;
     }
     std::fill(rows + count, rows + kTileKeys, rows[0]);
   }
@@ -116,19 +116,20 @@ class ScoreStage {
     if (!p_.page_table && is_whole_vectors<Word>(k.row(), p_.dim)) {
       const int64_t first = tile * kTileKeys, step = k.leading[1] * size_of(k.dtype);
       const char* origin = k.row(p_.places(b).sequence, first).data;
-      const auto key = [=](int64_t i) { return reinterpret_cast<const Word*>(origin + i * step); };
-      return dot_rows<Word>(rows, std::min(kTileKeys, p_.keys - first), queries.stride, queries,
-                            key, products);
+      const int64_t count = std::min(kTileKeys, p_.keys - first);
+      const auto key = [=](int64_t i) {
+        return reinterpret_cast<const Word*>(origin + std::min(i, count - 1) * step);
+      };
+      return dot_rows<Word>(rows, count, queries.stride, queries, key, products);
     }
-    const Word *keys[kTileKeys], *upcoming[kTileKeys];
-    locate(b, tile, keys), locate(b, next, upcoming);
+    const char* keys[2 * kTileKeys];
+    locate(b, tile, keys), locate(b, next, keys + kTileKeys);
     const Matrix<Word> staged{staged_.of(thread), queries.stride};
     for (int64_t i = 0; i < kTileKeys && !is_whole_vectors<Word>(k.row(), p_.dim); ++i) {
-      read_padded({const_cast<char*>(reinterpret_cast<const char*>(keys[i])), k.dtype, k.stride},
-                  p_.dim, staged[i]);
-      keys[i] = staged[i];
+      read_padded({const_cast<char*>(keys[i]), k.dtype, k.stride}, p_.dim, staged[i]);
+      keys[i] = reinterpret_cast<const char*>(staged[i]);
     }
-    dot_rows<Word>(rows, kTileKeys, queries.stride, queries, StreamedRows<Word>{keys, upcoming},
+    dot_rows<Word>(rows, kTileKeys, queries.stride, queries, StreamedRows<Word>{{keys}, kTileKeys},
                    products);
   }
 

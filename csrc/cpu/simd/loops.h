@@ -75,9 +75,12 @@ FULMEN_INLINE T sum_over(int64_t size, Term term) {
 // Passes over NaN; -inf for nothing.
 template <class T, class Term>
 FULMEN_INLINE T max_over(int64_t size, Term term) {
-  Vec<T> best = splat(-kInfinity<T>);
-  for_each_vector<T>(size, [&](auto at) { best = max(at.pad(term(at), -kInfinity<T>), best); });
-  return max_lanes(best);
+  Vec<T> best = splat(-kInfinity<T>), other = best;  // in turns, so that neither is waited for
+  for_each_vector<T>(size, [&](auto at) {
+    const Vec<T> higher = max(at.pad(term(at), -kInfinity<T>), best);
+    best = other, other = higher;
+  });
+  return max_lanes(max(best, other));
 }
 
 template <class T>

@@ -162,6 +162,12 @@ struct EveryOtherOfFour {
   }
 };
 
+// Every other group of four lanes, of a and then of b. It too is one instruction.
+template <int First>
+struct EveryOtherFour {
+  static constexpr int lane(int i, int) { return (i / 4 * 2 + First) * 4 + i % 4; }
+};
+
 // GCC would otherwise load the vector again for each use.
 template <class V>
 FULMEN_INLINE V in_register(V v) {
@@ -211,22 +217,44 @@ FULMEN_INLINE Lane<V> sum_lanes(V v) {
   return reduce(v, [&](V a, V b) { return a + b; });
 }
 
-// to[i] = the sum of v[i]'s lanes.
-FULMEN_INLINE void store_four_sums(float* to, const Vec<float> (&v)[4]) {
+// to(r)[i] = the sum of v[r][i]'s lanes. The rows share the last additions.
+template <int Rows, class To>
+FULMEN_INLINE void store_four_sums(const Vec<float> (&v)[Rows][4], To to) {
+  constexpr int kFours = kLanes<float> / 4;
   const auto add_pairs = [&](Vec<float> a, Vec<float> b) {
     return shuffle<EveryOtherOfFour<0>>(a, b) + shuffle<EveryOtherOfFour<1>>(a, b);
   };
-  const Vec<float> fours = add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3]));
-  Vec<float, 4> parts[kLanes<float> / 4];
-  std::memcpy(parts, &fours, sizeof parts);
   FULMEN_UNROLL
-  for (int i = 1; i < kLanes<float> / 4; ++i) parts[0] += parts[i];
-  store(to, parts[0]);
+  for (int first = 0; first < Rows; first += kFours) {
+    Vec<float> sums[kFours];
+    FULMEN_UNROLL
+    for (int r = 0; r < kFours; ++r) {
+      const Vec<float>(&row)[4] = v[std::min(first + r, Rows - 1)];
+      sums[r] = add_pairs(add_pairs(row[0], row[1]), add_pairs(row[2], row[3]));
+    }
+    FULMEN_UNROLL
+    for (int count = kFours; count > 1; count /= 2) {
+      FULMEN_UNROLL
+      for (int r = 0; r < count / 2; ++r) {
+        const Vec<float> a = sums[2 * r], b = sums[2 * r + 1];
+        sums[r] = shuffle<EveryOtherFour<0>>(a, b) + shuffle<EveryOtherFour<1>>(a, b);
+      }
+    }
+    FULMEN_UNROLL
+    for (int r = 0; r < kFours; ++r) {
+      const Vec<float> all = sums[0];
+      if (first + r < Rows) {
+        store(to(first + r),
+              Vec<float, 4>{all[4 * r], all[4 * r + 1], all[4 * r + 2], all[4 * r + 3]});
+      }
+    }
+  }
 }
 
-FULMEN_INLINE void store_four_sums(double* to, const Vec<double> (&v)[4]) {
+template <int Rows, class To>
+FULMEN_INLINE void store_four_sums(const Vec<double> (&v)[Rows][4], To to) {
   FULMEN_UNROLL
-  for (int i = 0; i < 4; ++i) to[i] = sum_lanes(v[i]);
+  for (int i = 0; i < Rows * 4; ++i) to(i / 4)[i % 4] = sum_lanes(v[i / 4][i % 4]);
 }
 
 template <class V>

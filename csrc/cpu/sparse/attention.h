@@ -20,7 +20,7 @@ class SparseAttention {
         terms_(p.grad_out ? 2 : 1),
         columns_(longest_list(p)),
         dim_(std::max(p.dim, p.value_dim)),
-        tile_(p, p.batch * p.kv_heads, group_, dim_ * sizeof(T), query_bytes()),
+        tile_(tile_shape()),
         share_(share_of_heads()),
         entries_(std::max(tile_.queries, share_.key_heads)),
         schedule_(p.batch * p.kv_heads / share_.key_heads * share_.parts, p.queries, tile_.queries,
@@ -58,6 +58,19 @@ class SparseAttention {
   struct HeadShare {
     int64_t key_heads = 1, parts = 1;
   };
+
+  // The backward pass needs the visits for its sums over queries.
+  TileShape tile_shape() const {
+    constexpr int64_t kNearBytes = 2 << 20;
+    const TileShape shape(p_, p_.batch * p_.kv_heads, group_, dim_ * sizeof(T), query_bytes());
+    const auto is_near = [&](const View& x, int64_t dim) {
+      const int64_t step = x.leading[1] * sizeof(T);
+      return is_whole_vectors<Word>(x.row(), dim) &&
+             step <= kNearBytes / std::max<int64_t>(p_.keys, 1);
+    };
+    const bool may = shape.queries > 1 && !p_.grad_out && !p_.page_table;
+    return may && is_near(p_.k, p_.dim) && is_near(p_.v, p_.value_dim) ? shape.in_place() : shape;
+  }
 
   // A query that gathers takes as many as leave each thread a task.
   HeadShare share_of_heads() const {

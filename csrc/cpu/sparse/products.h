@@ -30,12 +30,12 @@ class SelectedProducts {
   void qk(const QueryTile& tile, Heads heads, KeyHead table, SlotValues<T> out, int thread) const {
     const int64_t count = heads.heads.size(), words = padded_words<Word>(table.dim);
     const SlotValues<Word> left{{reinterpret_cast<Word*>(per_head_.of(thread)), words}, count};
-    for (int64_t i = 0; i < tile.count; ++i) {
-      for (int64_t h = 0; h < count && tile.list(i).size > 0; ++h) {
+    const auto read_heads = [&](int64_t i) {
+      for (int64_t h = 0; h < count; ++h) {
         if (i + 2 < tile.count) prefetch_row(heads.row(i + 2, h), heads.dim);
         read_padded(heads.row(i, h), heads.dim, left.of(i)[h]);
       }
-    }
+    };
     walk<false>(
         tile, table, thread,
         [=](const Visit& next) {
@@ -43,6 +43,7 @@ class SelectedProducts {
           prefetch_part(out.of(next.query), count, next);
         },
         [=](int64_t i, Span part, auto key) {
+          if (part.begin == 0) read_heads(i);  // so that products hide the wait for the next ones
           dot_rows<Word>(count, part.size(), words, left.of(i), key, out.of(i).at(0, part.begin));
         });
   }
@@ -52,7 +53,10 @@ class SelectedProducts {
           int thread) const {
     const int64_t count = out.heads.size(), width = round_up(table.dim, kLanes<T>);
     const SlotValues<T> sums{{per_head_.of(thread), width}, count};
-    fill(sums.values.data, tile.count * count * width, T{});
+    const auto clear = [&](int64_t i) { fill(sums.of(i).data, count * width, T{}); };
+    const auto write = [&](int64_t i) {
+      for (int64_t h = 0; h < count; ++h) write_row(sums.of(i)[h], out.dim, out.row(i, h));
+    };
     walk<kPerWord<Word> == 2>(
         tile, table, thread,
         [=](const Visit& next) {
@@ -60,14 +64,16 @@ class SelectedProducts {
           prefetch_part(weights.of(next.query), count, next);
         },
         [&](int64_t i, Span part, auto key) {
+          if (part.begin == 0) clear(i);
           const Matrix<Word> own =
               as_words(weights.of(i).at(0, part.begin), count, part.size(), thread);
           add_weighted_rows<Word>(
               count, words_for<Word>(part.size()), [own](int64_t h) { return own[h]; }, 1, key,
               {0, width}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
+          if (part.end == tile.list(i).size) write(i);
         });
     for (int64_t i = 0; i < tile.count; ++i) {
-      for (int64_t h = 0; h < count; ++h) write_row(sums.of(i)[h], out.dim, out.row(i, h));
+      if (tile.list(i).size == 0) clear(i), write(i);
     }
   }
 
@@ -94,6 +100,7 @@ class SelectedProducts {
             Body body) const {
     if constexpr (kPerWord<Word> == 1) {
       if (tile.visits) return sweep(tile, table, thread, prefetch_visit, body);
+      if (tile.reads_in_place) return read_in_place(tile, table, body);
     }
     const int64_t together = tile.across_heads ? tile.count : 1;
     for (int64_t i = 0; i < tile.count; i += together) {
@@ -109,13 +116,14 @@ class SelectedProducts {
     const KeyPlaces places = tile.chosen->places;
     const auto source = [&](int64_t key) { return places.row(table.x, key, table.head); };
     const Matrix<Word> chunk{keys_.of(thread), padded_words<Word>(table.dim)};
+    const int32_t place_bits = (1 << tile.chunk_bits) - 1;  // also keeps a part's padding inside
     for (const Visit* visit = tile.visits; visit < tile.visits_end;) {
       check_interrupt();
       const int64_t number = visit->chunk;
       const Span keys = tile.keys_of(number);
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         prefetch_row(source(std::min(key + kRowsAhead, keys.end - 1)), table.dim);
-        read_padded(source(key), table.dim, chunk[key - keys.begin]);
+        read_padded(source(key), table.dim, chunk[key & place_bits]);
       }
       // The next chunk comes from memory meanwhile, a key for each visit.
       Span upcoming = tile.keys_of(number + 1);
@@ -126,12 +134,28 @@ class SelectedProducts {
           prefetch_visit(next);
         }
         if (!upcoming.empty()) prefetch_row(source(upcoming.begin++), table.dim);
-        for (int64_t first = visit->begin; first < visit->end; first += 2 * kKeys) {
-          const int32_t* own = tile.chosen[visit->query].keys + first;
-          body(visit->query, Span{first, std::min<int64_t>(visit->end, first + 2 * kKeys)},
-               [=](int64_t j) -> const Word* { return chunk[own[j] - keys.begin]; });
-        }
+        in_parts(tile, visit->query, visit->part(), chunk, place_bits, body);
       }
+    }
+  }
+
+  template <class Body>
+  void read_in_place(const QueryTile& tile, KeyHead table, Body body) const {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      if (i % 8 == 7) check_interrupt();
+      const Row first = tile.chosen[i].places.row(table.x, 0, table.head);
+      const Matrix<Word> keys{reinterpret_cast<Word*>(first.data), table.x.leading[1]};
+      in_parts(tile, i, {0, tile.chosen[i].size}, keys, INT32_MAX, body);
+    }
+  }
+
+  // Parts keep long sums blocked.
+  template <class Body>
+  FULMEN_INLINE static void in_parts(const QueryTile& tile, int64_t query, Span listed,
+                                     Matrix<Word> keys, int32_t place_bits, Body body) {
+    for (int64_t first = listed.begin; first < listed.end; first += 2 * kKeys) {
+      body(query, listed.overlap({first, first + 2 * kKeys}),
+           NumberedRows<Word>{keys, tile.chosen[query].keys + first, place_bits});
     }
   }
 
@@ -140,52 +164,52 @@ class SelectedProducts {
   void gather(const Selection& chosen, KeyHead table, int64_t key_heads, int thread,
               Body body) const {
     const View& x = table.x;
+    const bool in_place = !Paired && is_whole_vectors<Word>(x.row(), table.dim);
     // Rows that lie pages apart share the L1 cache's sets, so only a few fit.
     const int64_t bytes = size_of(x.dtype), few = x.leading[1] * bytes >= 2048 ? 8 : kKeys / 2;
     const int64_t step = has_few_heads_ ? few : kKeys * (Paired ? 2 : 1);
-    char *first_rows[2 * kKeys], *second_rows[2 * kKeys], **rows = first_rows,
-                                                          **upcoming = second_rows;
-    const auto locate = [&](int64_t first) {
-      const int64_t count = clamp(chosen.size - first, 0, step);
+    const int64_t ahead = Paired || (in_place && !has_few_heads_) ? 0 : step;  // for prefetching
+    char* rows[2 * kKeys];
+    const auto locate = [&](int64_t first, int64_t count, char** to) {
+      const int64_t listed = clamp(chosen.size - first, 0, count);
       const int32_t* keys = chosen.keys + first;
       if (chosen.places.is_paged()) {
-        for (int64_t j = 0; j < count; ++j)
-          upcoming[j] = chosen.places.row(x, keys[j], table.head).data;
+        for (int64_t j = 0; j < listed; ++j) to[j] = chosen.places.row(x, keys[j], table.head).data;
       } else {
         char* origin = x.row(chosen.places.sequence, 0, table.head).data;
-        for (int64_t j = 0, stride = x.leading[1] * bytes; j < count; ++j)
-          upcoming[j] = origin + keys[j] * stride;
+        for (int64_t j = 0, stride = x.leading[1] * bytes; j < listed; ++j)
+          to[j] = origin + keys[j] * stride;
       }
-      return count;
+      std::fill(to + listed, to + count, x.data);
     };
-    const bool in_place = !Paired && is_whole_vectors<Word>(x.row(), table.dim);
     const Matrix<Word> staged{keys_.of(thread), spaced(round_up(table.dim, kLanes<T>))};
-    for (int64_t first = 0, count = locate(0), steps = 1; count > 0; first += step, ++steps) {
+    const char* staged_rows[kKeys];
+    for (int64_t j = 0; j < kKeys && !in_place; ++j)
+      staged_rows[j] = reinterpret_cast<const char*>(staged[j]);
+    locate(0, ahead, rows + step);
+    for (int64_t first = 0, steps = 1; first < chosen.size; first += step, ++steps) {
       if (steps % 64 == 0) check_interrupt();
-      std::swap(rows, upcoming);
-      const int64_t next = locate(first + count);
+      std::copy_n(rows + step, ahead, rows);
+      locate(first + ahead, step, rows + ahead);
+      const Span part{first, std::min(chosen.size, first + step)};
       for (int64_t head = 0; head < key_heads; ++head) {
         const int64_t offset = head * x.leading[2] * bytes;
+        if (in_place) {
+          const PointedRows<Word> own{rows, offset};
+          has_few_heads_ ? body(head, part, StreamedRows<Word>{own, ahead}) : body(head, part, own);
+          continue;
+        }
         const auto source = [&](int64_t j) { return Row{rows[j] + offset, x.dtype, x.stride}; };
-        const auto later = [&](int64_t j) { return (j < next ? upcoming[j] : rows[0]) + offset; };
-        const Word *words[kKeys], *ahead[kKeys];
-        for (int64_t j = 0; j < (Paired ? words_for<Word>(count) : count); ++j) {
-          words[j] = in_place ? reinterpret_cast<const Word*>(source(j).data) : staged[j];
-          ahead[j] = in_place ? reinterpret_cast<const Word*>(later(j)) : staged[j];
-          if (in_place) continue;
+        for (int64_t j = 0; j < (Paired ? words_for<Word>(part.size()) : part.size()); ++j) {
           if (Paired) {
-            read_across(source, 2 * j, count, table.dim, staged[j]);
+            read_across(source, 2 * j, part.size(), table.dim, staged[j]);
           } else {
-            prefetch_row({later(j), x.dtype, x.stride}, table.dim);
+            prefetch_row(source(j + ahead), table.dim);
             read_padded(source(j), table.dim, staged[j]);
           }
         }
-        for (int64_t j = count; !Paired && j % kListedColumns != 0; ++j) ahead[j] = ahead[0];
-        const Span part{first, first + count};
-        has_few_heads_ ? body(head, part, StreamedRows<Word>{words, ahead})
-                       : body(head, part, [&words](int64_t j) { return words[j]; });
+        body(head, part, PointedRows<Word>{staged_rows});
       }
-      count = next;
     }
   }
 

@@ -2,7 +2,8 @@
 //
 // With few heads on a key head, using a key takes less time than fetching it from memory. So if the
 // queries share enough keys, they *sweep*: all go through the keys together, a chunk that fits the
-// L2 cache at a time, and each *visits* the chunks that hold keys of its own.
+// L2 cache at a time, and each *visits* the chunks that hold keys of its own. Keys that
+// are few enough to stay near the core anyway are read *in place*, which spares the visits.
 #pragma once
 
 #include "csrc/cpu/sparse/selection.h"
@@ -27,7 +28,7 @@ struct QueryTile {
   const Visit *visits = nullptr, *visits_end = nullptr;
   Span keys;
   int chunk_bits = 0;
-  bool across_heads = false;
+  bool across_heads = false, reads_in_place = false;
 
   const Selection& list(int64_t entry) const { return chosen[across_heads ? 0 : entry]; }
 
@@ -40,6 +41,7 @@ struct QueryTile {
 struct TileShape {
   int64_t queries = 1;
   int chunk_bits = 0;  // a chunk has 2^chunk_bits keys
+  bool reads_in_place = false;
 
   TileShape() = default;
   TileShape(const Mask& mask, int64_t streams, int64_t heads, int64_t key_bytes,
@@ -53,6 +55,13 @@ struct TileShape {
     if (most < 8) return;
     queries = ceil_div(mask.queries, ceil_div(mask.queries, static_cast<int64_t>(most)));
     while (std::max<int64_t>(key_bytes, 64) << (chunk_bits + 1) <= kChunkBytes) ++chunk_bits;
+  }
+
+  // Short enough that its logits stay in the L2 cache beside the keys that its queries share.
+  TileShape in_place() const {
+    TileShape shape;
+    shape.queries = std::min<int64_t>(queries, 48), shape.reads_in_place = true;
+    return shape;
   }
 };
 
@@ -91,7 +100,7 @@ class QueryTiles {
   QueryTile fill(int64_t number, int64_t count, Make make) const {
     constexpr int64_t kUsesOfAKey = 3;  // from which copying it into a chunk pays
     Selection* chosen = &chosen_[number * shape_.queries];
-    bool may_sweep = count >= kUsesOfAKey;
+    bool may_sweep = count >= kUsesOfAKey && !shape_.reads_in_place;
     if (may_sweep) plans_[number].by_query.clear();
     Span keys;
     int64_t listed = 0;
@@ -104,6 +113,7 @@ class QueryTiles {
       keys = keys.hull({own.keys[0], own.keys[own.size - 1] + int64_t{1}});
       listed += own.size;
     }
+    if (shape_.reads_in_place) return {.chosen = chosen, .count = count, .reads_in_place = true};
     if (!may_sweep || listed == 0 || listed / kUsesOfAKey < keys.size()) return {chosen, count};
     const std::vector<Visit>& visits = sorted_visits(plans_[number], keys);
     return {chosen, count, visits.data(), visits.data() + visits.size(), keys, shape_.chunk_bits};

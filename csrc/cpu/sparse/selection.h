@@ -20,6 +20,7 @@ struct Selection {
     if (listed.indices.dtype == Dtype::kInt32) own.add_blocks<int32_t>(listed, count);
     if (listed.indices.dtype == Dtype::kInt64) own.add_blocks<int64_t>(listed, count);
     if (listed.places.is_paged()) own.drop_keys_without_a_page();
+    store(keys + own.size, Vec<int32_t>{});  // products read a few keys past the end
     return own;
   }
 
@@ -27,6 +28,7 @@ struct Selection {
   Selection tokens(int64_t pool_size, int32_t* memory) const {
     Selection all{memory, nullptr, 0, places};
     for (int64_t i = 0; i < size; ++i) all.add({keys[i] * pool_size, (keys[i] + 1) * pool_size}, 0);
+    store(memory + all.size, Vec<int32_t>{});
     return all;
   }
 
@@ -40,14 +42,48 @@ struct Selection {
     size += run.size();
   }
 
+  template <int Size>
+  FULMEN_INLINE void add_runs(Vec<uint32_t> firsts) {
+    if constexpr (Size == 1) {
+      store(keys + size, firsts), size += kLanes<int32_t>;
+    } else {
+      add_runs<Size / 2>(interleave<0>(firsts, firsts + Size / 2));
+      add_runs<Size / 2>(interleave<kLanes<int32_t> / 2>(firsts, firsts + Size / 2));
+    }
+  }
+
+  // The recommended sizes, a vector of blocks at a time while all are `whole`. Returns how many.
+  FULMEN_INLINE int64_t add_whole_blocks(const int32_t* numbers, int64_t count, Blocks blocks,
+                                         Span whole) {
+    if (blocks.size > 4 || blocks.size == 3 || whole.empty()) return 0;
+    const auto low = static_cast<int32_t>(whole.begin), high = static_cast<int32_t>(whole.end);
+    int64_t i = 0;
+    for (; i + kLanes<int32_t> <= count; i += kLanes<int32_t>) {
+      const Vec<int32_t> own = load(numbers + i);
+      if (bits_above(Vec<float>((own < low) | (own >= high)), 0)) break;
+      const auto firsts = Vec<uint32_t>(own) * static_cast<uint32_t>(blocks.size) +
+                          static_cast<uint32_t>(blocks.start);
+      blocks.size == 1 ? add_runs<1>(firsts)
+                       : (blocks.size == 2 ? add_runs<2>(firsts) : add_runs<4>(firsts));
+    }
+    return i;
+  }
+
   template <class Index>
   FULMEN_INLINE void add_blocks(const KeyList listed, int64_t count) {
     const auto* numbers = reinterpret_cast<const Index*>(listed.indices.data);
     const auto [block_size, start] = listed.blocks;
-    const Span whole{listed.seen_blocks.begin + 1, listed.seen_blocks.end - 1};
+    const Span whole{ceil_div(listed.seen.begin - start, block_size),
+                     (listed.seen.end - start) / block_size};
     const auto lanes = Vec<uint32_t>(lane_numbers<int32_t>());
     Selection own = *this;  // in registers
     for (int64_t i = 0; i < count; ++i) {
+      if constexpr (std::is_same_v<Index, int32_t>) {
+        if (i % kLanes<int32_t> == 0 && !own.slots && listed.indices.stride == 1) {
+          i += own.add_whole_blocks(numbers + i, count - i, listed.blocks, whole);
+          if (i == count) break;
+        }
+      }
       const int64_t number = numbers[i * listed.indices.stride];
       if (!listed.seen_blocks.contains(number)) continue;
       if (block_size == 1) {

@@ -21,13 +21,30 @@ FULMEN_INLINE void for_each_row_tile(int64_t rows, Body body, int64_t first = 0)
   }
 }
 
-// Rows that come from memory, each with the row to ask for while it is used. Requests in one burst
-// would wait for each other, and nothing would be computed meanwhile.
 template <class Word>
-struct StreamedRows {
-  const Word *const *rows, *const *upcoming;
+struct NumberedRows {
+  Matrix<Word> matrix;
+  const int32_t* numbers;
+  int32_t bits;  // of a number, that count
 
-  const Word* operator()(int64_t i) const { return rows[i]; }
+  const Word* operator()(int64_t i) const { return matrix[numbers[i] & bits]; }
+};
+
+template <class Word>
+struct PointedRows {
+  const char* const* rows;
+  int64_t offset = 0;  // in bytes
+
+  const Word* operator()(int64_t i) const {
+    return reinterpret_cast<const Word*>(rows[i] + offset);
+  }
+};
+
+// Rows that come from memory. The one so far `ahead` is asked for while a row is used: requests in
+// one burst would wait for each other, and nothing would be computed meanwhile.
+template <class Word>
+struct StreamedRows : PointedRows<Word> {
+  int64_t ahead;
 };
 
 template <class Rows>
@@ -35,40 +52,55 @@ FULMEN_INLINE void prefetch_upcoming(const Rows&, int64_t, int64_t) {}
 
 template <class Word>
 FULMEN_INLINE void prefetch_upcoming(const StreamedRows<Word>& rows, int64_t i, int64_t column) {
-  __builtin_prefetch(rows.upcoming[i] + column);
+  __builtin_prefetch(rows(i + rows.ahead) + column);
 }
 
-// out[r][i] = left[r] · right(i), over `words` in whole vectors. `out` must have room for `count`
-// rounded up to kListedColumns.
+// One register tile of dot_rows, for right(i) and the rows after it.
+template <int Rows, class Word, class Right>
+FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64_t i,
+                            bool prefetches, Matrix<Accumulator<Word>> out) {
+  constexpr int kLinesPerStep = kListedColumns * FULMEN_VECTOR_BYTES / 64;
+  const Word* others[kListedColumns];
+  FULMEN_UNROLL
+  for (int c = 0; c < kListedColumns; ++c) others[c] = right(i + c);
+  Vec<Accumulator<Word>> sums[Rows][kListedColumns];
+  const auto add_step = [&](int64_t d, bool is_first) __attribute__((always_inline)) {
+    Vec<Word> factors[Rows];
+    FULMEN_UNROLL
+    for (int r = 0; r < Rows; ++r) factors[r] = load(left[r] + d);
+    FULMEN_UNROLL
+    for (int c = 0; c < kListedColumns; ++c) {
+      // Each line is asked for once: the steps that share it take turns among the rows.
+      if (c < kLinesPerStep && prefetches) {
+        const int turn = static_cast<uint64_t>(d) / kLanes<Word> * kLinesPerStep % kListedColumns;
+        prefetch_upcoming(right, i + turn + c, d);
+      }
+      const Vec<Word> other = in_register(load(others[c] + d));
+      FULMEN_UNROLL
+      for (int r = 0; r < Rows; ++r) {  // adding to -0 takes no instruction
+        sums[r][c] =
+            multiply_add(factors[r], other, is_first ? -Vec<Accumulator<Word>>{} : sums[r][c]);
+      }
+    }
+  };
+  add_step(0, true);
+  for (int64_t d = kLanes<Word>; d < words; d += kLanes<Word>) add_step(d, false);
+  store_four_sums(sums, [=](int r) { return out[r] + i; });
+}
+
+// out[r][i] = left[r] · right(i), over `words` in whole vectors. `right` and `out` must have room
+// for `count` rounded up to kListedColumns.
 template <class Word, class Right>
 void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Right right,
               Matrix<Accumulator<Word>> out) {
-  constexpr int kLinesPerStep = kListedColumns * FULMEN_VECTOR_BYTES / 64;
-  for (int64_t i = 0; i < count; i += kListedColumns) {
-    const Word* others[kListedColumns];
-    FULMEN_UNROLL
-    for (int c = 0; c < kListedColumns; ++c) others[c] = right(std::min(i + c, count - 1));
+  for (int64_t r = 0; r < rows && words == 0; ++r) fill<Accumulator<Word>>(out[r], count, 0);
+  // A short tile takes no longer than choosing one, so few rows choose once for all of `right`.
+  const int64_t step = rows <= kListedRows ? count : kListedColumns;
+  for (int64_t begin = 0; begin < count && words > 0; begin += step) {
     for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
-      constexpr int kRows = decltype(height)::value;
-      Vec<Accumulator<Word>> sums[kRows][kListedColumns] = {};
-      for (int64_t d = 0; d < words; d += kLanes<Word>) {
-        Vec<Word> factors[kRows];
-        FULMEN_UNROLL
-        for (int r = 0; r < kRows; ++r) factors[r] = load(left[first + r] + d);
-        FULMEN_UNROLL
-        for (int c = 0; c < kListedColumns; ++c) {
-          // Each line is asked for once: the steps that share it take turns among the rows.
-          if (c < kLinesPerStep && first == 0) {
-            const int turn = d / kLanes<Word> * kLinesPerStep % kListedColumns;
-            prefetch_upcoming(right, i + turn + c, d);
-          }
-          const Vec<Word> other = in_register(load(others[c] + d));
-          FULMEN_UNROLL
-          for (int r = 0; r < kRows; ++r) sums[r][c] = multiply_add(factors[r], other, sums[r][c]);
-        }
+      for (int64_t i = begin; i < begin + step; i += kListedColumns) {
+        dot_tile<height.value>(words, left.at(first, 0), right, i, first == 0, out.at(first, 0));
       }
-      FULMEN_UNROLL
-      for (int r = 0; r < kRows; ++r) store_four_sums(out[first + r] + i, sums[r]);
     });
   }
 }
@@ -95,8 +127,8 @@ FULMEN_INLINE Vec<Word> splat_at(const Word* from) {
 // total(r) += Σ_i weights(r)[i · step] · term(i), for i < depth, in `columns` of whole vectors. A
 // total that is listed twice is added to twice. The totals stay in registers.
 template <class Word, class Weights, class Terms, class Totals>
-void add_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step, Terms term,
-                       Span columns, Totals total) {
+FULMEN_INLINE void add_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step,
+                                     Terms term, Span columns, Totals total) {
   constexpr int kWidth = kLanes<Word>;
   for_each_column_tile<Word>(
       columns, [&](int64_t column, auto vectors) __attribute__((always_inline)) {
