@@ -8,12 +8,13 @@ import importlib.metadata
 import re
 from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import fulmen.hf
 import torch
 import transformers
-from fulmen.hf._evaluation import lengths
+from fulmen.hf._evaluation import kinds, lengths
 from generate import ROUNDS, STEPS, Decoding, compare, remove_attention
 from measure import Report, now
 
@@ -49,22 +50,39 @@ def opened(folder: str, tokens: int, kind: str = "sparse") -> Any:
     return model
 
 
-def quality(report: Report, folder: str, tokens: int, prompts: int) -> None:
-    """The report's losses, with a prompt for each article."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def losses(folder: str, kind: str, tokens: int, prompts: int) -> dict[str, float]:
+    """The report's, with a prompt for each article."""
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
     texts = [ids[:tokens] for ids in tokenizer(articles())["input_ids"] if len(ids) >= tokens]
-    ids = torch.tensor(texts[:prompts]).flatten()
-    row = lengths.at_length(opened(folder, tokens), ids, tokens, tokenizer)
-    for task in lengths.TASKS:
-        report.begin(f"Loss on {task}: top-{row['topk']} of {tokens}, {row['prompts']} prompts")
-        losses = row[task]
-        for kind in lengths.KINDS:
-            report.add(kind, losses[kind])
-        if task == "prose":
-            report.add("above dense", losses["sparse"] - losses["dense"], at_most=0.04)
-            report.add("above the window", losses["sparse"] - losses["window"], at_most=0)
-        else:
-            report.add("gap closed", losses["gap_closed"] or 0, at_least=0.9)
+    if len(texts) < prompts:
+        raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
+    made = (lengths.make_prompt(texts[i], tokenizer, tokens // 16, i) for i in range(prompts))
+    with kinds.attention(model, kind):
+        each = [lengths.run_prompt(model, prompt, model.device) for prompt in made]
+    return {task: fmean(found[task] for found in each) for task in lengths.TASKS}
+
+
+def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> None:
+    dense, window = (losses(folders[0], kind, tokens, prompts) for kind in ("dense", "window"))
+    for folder in folders:
+        sparse = losses(folder, "sparse", tokens, prompts)
+        for task in lengths.TASKS:
+            report.begin(f"{folder}, {task}: top-{tokens // 16} of {tokens}, {prompts} prompts")
+            found = {"dense": dense[task], "window": window[task], "sparse": sparse[task]}
+            for kind, loss in found.items():
+                report.add(kind, loss)
+            if task == "prose":
+                report.add("above dense", sparse[task] - dense[task], at_most=0.04)
+                report.add("above the window", sparse[task] - window[task], at_most=0)
+            else:
+                report.add("gap closed", kinds.gap_closed(found) or 0, at_least=0.9)
+
+
+def with_static_cache(run: Decoding, tokens: int) -> Decoding:
+    cache = transformers.StaticCache(config=run.model.config, max_cache_len=tokens + 1)
+    for number, layer in enumerate(run.cache.layers):
+        cache.update(layer.keys, layer.values, number)
+    return Decoding(run.model, run.ids, cache)
 
 
 def speed(report: Report, folder: str, tokens: int) -> None:
@@ -83,6 +101,7 @@ def speed(report: Report, folder: str, tokens: int) -> None:
     report.begin(f"A prompt of {text.shape[1]} tokens, top-{tokens // 16}, fp32")
     compare(report, seconds, 1.5)
 
+    runs["stock, static cache"] = with_static_cache(runs["stock"], tokens)
     for run in [*runs.values()] * ROUNDS:
         run.go_on()
     report.begin("A decoding step after it")
@@ -92,7 +111,9 @@ def speed(report: Report, folder: str, tokens: int) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="such as out/demo")
+    parser.add_argument(
+        "folders", nargs="+", help="each is set beside the first's dense and window"
+    )
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--speed", action="store_true", help="instead of the quality")
@@ -100,9 +121,9 @@ def main() -> None:
     Path("out").mkdir(exist_ok=True)
     report = Report(Path("out/converted.json"), {"threads": torch.get_num_threads()})
     if options.speed:
-        speed(report, options.folder, options.tokens)
+        speed(report, options.folders[0], options.tokens)
     else:
-        quality(report, options.folder, options.tokens, options.prompts)
+        quality(report, options.folders, options.tokens, options.prompts)
 
 
 if __name__ == "__main__":
