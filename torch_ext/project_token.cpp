@@ -1,5 +1,5 @@
-// LightningIndexer.forward for one fp32 token of each sequence, on the CPU. In a small model's
-// decoding step, dispatching its forty operators takes several times as long as their work.
+#include "torch_ext/project_token.h"
+
 #include <ATen/ops/linear.h>
 
 #include <cmath>
@@ -11,35 +11,37 @@
 namespace fulmen {
 namespace {
 
-using Values = std::span<float>;
+using Floats = std::span<float>;
 
-Values row_of(const Tensor& contiguous, int64_t row, int64_t size) {
+Floats row_of(const Tensor& contiguous, int64_t row, int64_t size) {
   return {reinterpret_cast<float*>(bytes_of(contiguous)) + row * size, static_cast<size_t>(size)};
 }
 
-float mean_square(Values x) {
+float mean_square(Floats x) {
   const auto add_square = [](double sum, double value) { return sum + value * value; };
   return std::accumulate(x.begin(), x.end(), 0.0, add_square) / x.size();
 }
 
-void normalize(Values x, Values to) {
+void normalize(Floats x, Floats to) {
   const float factor = 1 / std::max(std::sqrt(mean_square(x)), 1e-4f);
   for (size_t i = 0; i < x.size(); ++i) to[i] = x[i] * factor;
 }
 
-void layer_norm(Values x, Values weight, Values bias, double eps) {
+void layer_norm(Floats x, Floats weight, Floats bias, double eps) {
   const float mean = std::accumulate(x.begin(), x.end(), 0.0) / x.size();
   for (float& value : x) value -= mean;
   const float factor = 1 / std::sqrt(mean_square(x) + eps);
   for (size_t i = 0; i < x.size(); ++i) x[i] = x[i] * factor * weight[i] + bias[i];
 }
 
-void rotate(Values x, Values cos, Values sin) {
+void rotate(Floats x, Floats cos, Floats sin) {
   for (size_t i = 0, pairs = cos.size(); i < pairs; ++i) {
     const float a = x[i], b = x[pairs + i];
     x[i] = a * cos[i] - b * sin[i], x[pairs + i] = b * cos[i] + a * sin[i];
   }
 }
+
+}  // namespace
 
 std::tuple<Tensor, Tensor, Tensor> project_token(const Tensor& x, const Tensor& wq,
                                                  const Tensor& wk, const Tensor& norm_weight,
@@ -80,7 +82,7 @@ std::tuple<Tensor, Tensor, Tensor> project_token(const Tensor& x, const Tensor& 
   const Tensor cosines = cos.contiguous(), sines = sin.contiguous();
   for (int64_t b = 0; b < batch; ++b) {
     const int64_t row = cos.numel() == pairs ? 0 : b;
-    const Values c = row_of(cosines, row, pairs), s = row_of(sines, row, pairs);
+    const Floats c = row_of(cosines, row, pairs), s = row_of(sines, row, pairs);
     layer_norm(row_of(k, b, dim), row_of(gains, 0, dim), row_of(shifts, 0, dim), eps);
     rotate(row_of(k, b, dim), c, s);
     for (int64_t h = 0; h < heads; ++h) rotate(row_of(q, b * heads + h, dim), c, s);
@@ -89,13 +91,8 @@ std::tuple<Tensor, Tensor, Tensor> project_token(const Tensor& x, const Tensor& 
   return {q.view({batch, 1, heads, dim}), k, w};
 }
 
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  library.def(
-      "_project_token(Tensor x, Tensor wq, Tensor wk, Tensor norm_weight, Tensor norm_bias, "
-      "Tensor ww, Tensor? w_bias, Tensor cos, Tensor sin, float eps, bool normalize_input) -> "
-      "(Tensor, Tensor, Tensor)");
+  library.def("_project_token(" FULMEN_PROJECTION_SCHEMA ") -> (Tensor, Tensor, Tensor)");
   library.impl("_project_token", torch::dispatch(c10::DispatchKey::CPU, project_token));
 }
 

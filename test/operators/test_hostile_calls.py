@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from fulmen.nn import LightningIndexer
-from fulmen.nn._token import project_token
+from fulmen.nn._token import projection_arguments
 from operator_table import SAMPLES
 from support import run_with_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -50,7 +50,12 @@ def good_calls():
         torch.ops.fulmen._document_offsets(torch.tensor([0, 2, 5]), 6, "offsets")
         with torch.no_grad():
             indexer = LightningIndexer(5, 3, 8, normalize_input=True, weights_bias=True)
-            project_token(indexer, torch.randn(4, 1, 5), torch.randn(2, 4, 1, 2).unbind())
+            rope = torch.randn(2, 2, 1, 2).unbind()
+            projection = projection_arguments(indexer, torch.randn(2, 1, 5), rope)
+            torch.ops.fulmen._project_token(*projection)
+            shapes = [(1, 9, 8), (6, 1, 4), (3, 9, 4), (3, 9, 4)]
+            operands = [torch.randn(2, *shape) for shape in shapes]
+            torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1)
     return calls
 
 

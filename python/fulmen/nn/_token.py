@@ -16,6 +16,13 @@ def project_token(indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -
     """indexer(x, rope=rope), for one fp32 token of each sequence on the CPU; else None.
 
     `rope` has each angle once, and is None only where nothing rotates."""
+    arguments = projection_arguments(indexer, x, rope)
+    return None if arguments is None else ops._project_token.default(*arguments)
+
+
+def projection_arguments(
+    indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None
+) -> tuple[Any, ...] | None:
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.shape[1] != 1 or not x.is_cpu:
         return None
     if x.dtype != torch.float32 or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
@@ -35,8 +42,7 @@ def project_token(indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -
     if q_bias is not None or k_bias is not None or shift is None:
         return None
     rope, eps = rope or (x.new_empty(0),) * 2, indexer._modules["k_norm"].eps
-    project = ops._project_token.default
-    return project(x, wq, wk, gain, shift, *heads, *rope, eps, indexer.normalize_input)
+    return x, wq, wk, gain, shift, *heads, *rope, eps, indexer.normalize_input
 
 
 def _is_plain(module: Any, kind: type[nn.Module]) -> bool:

@@ -51,6 +51,17 @@ class Buffers:
         self.held = views[0]
         return views
 
+    def extended(self, held: Tensor, count: int) -> list[Tensor] | None:
+        """Views of the first `count` tokens, of which those after `held` are still to be written.
+        None unless they fit as things lie."""
+        if held is not self.held or count > self.parts[0].shape[-2]:
+            return None
+        if held.is_inference() and not torch.is_inference_mode_enabled():
+            return None
+        views = [part.narrow(-2, 0, count) for part in self.parts]
+        self.held = views[0]
+        return views
+
     def _allocate(self, like: list[Tensor], room: int, join: bool) -> None:
         self.joined, widths = None, [t.shape[-1] for t in like]
         if join:
@@ -165,6 +176,19 @@ class Growing(SparseLayer):
             buffers.held = self.keys
         seen = self.sliding_window - 1 + new
         return keys[..., -seen:, :], values[..., -seen:, :]
+
+    def one_more_index_key(self: Any, past: int, dtype: torch.dtype) -> Tensor | None:
+        """The indexer's `past` keys and a row for the next, if they need no moving or rounding."""
+        twin = self.index_keys
+        if twin is None or self.is_sliding or self.rounding != (None, False):
+            return None
+        if twin.get_seq_length() != past or twin.keys.dtype != dtype:
+            return None
+        views = twin._buffers_for("keys").extended(twin.keys, past + 1)
+        if views is None:
+            return None
+        twin.keys, twin.values = views
+        return twin.keys
 
     def update_compressed_states(
         self: Any,

@@ -14,6 +14,7 @@ from .._peft import in_effect
 from .cache import sparse_layer
 from .layer import IMPLEMENTATION, LAYER, LayerCall, run_layer
 from .masks import Padding, describe_batch, padding_mask_for_generate
+from .step import plain_step_sizes
 
 # The names under which these travel down the model's **kwargs.
 CALL, OUTER_INPUTS = "fulmen_call", "fulmen_outer_inputs"
@@ -45,6 +46,7 @@ class Call:
             tokens, self.past, self.is_static, mask, positions, offsets
         )
         self.family.check_batch(self.padding)
+        self.step_sizes = plain_step_sizes(self, tokens)
 
     def _read_cache(self, cache: Any) -> None:
         self.has_cache, self.is_static = cache is not None, isinstance(cache, StaticCache)

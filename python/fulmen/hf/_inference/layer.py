@@ -23,6 +23,7 @@ from .._errors import refusal
 from .cache import LAYER
 from .dropout import with_dropout
 from .masks import in_chunks, key_ranges_of_mask, within, without_gaps
+from .step import decode_token
 
 IMPLEMENTATION = "fulmen"
 VARIANTS = {"softcap": "a soft cap on the logits (softcap)", "position_bias": "a position bias"}
@@ -125,15 +126,21 @@ def attention(
             raise refusal(name)
     if options.get("is_causal") is False:
         raise refusal("attention that is not causal")
-    layer, device, dtype = options[LAYER], value.device.type, value.dtype
+    layer, call = options[LAYER], options[LAYER].call
+    layer.scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    layer.sink = options.get("s_aux")
+    layer.dropout = dropout if dropout and call.family.own_weights_train() else 0.0
+    is_plain = attention_mask is None and layer.sink is None and not layer.dropout
+    if call.step_sizes is not None and is_plain:
+        out = decode_token(layer, query, key, value)
+        if out is not None:
+            return out, None
+    device, dtype = value.device.type, value.dtype
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)  # it leaves what is rotated or normalised in fp32
     q, k, v = (_as(t.transpose(1, 2), dtype) for t in (query, key, value))
     layer.qkv, layer.mask = (q, k, k if value is key else v), attention_mask
-    layer.scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer.sink = options.get("s_aux")
-    layer.dropout = dropout if dropout and layer.call.family.own_weights_train() else 0.0
-    return layer.call.family.attend(layer).contiguous(), None
+    return call.family.attend(layer).contiguous(), None
 
 
 def attend_with_new_indexers(layer: LayerCall) -> Tensor:

@@ -1,0 +1,78 @@
+// A whole decoding step of a sparse layer on the CPU: project, append, select, attend. A model's
+// weights empty the caches between layers, so each operator that Python calls starts cold.
+#include <cmath>
+
+#include "torch_ext/backends.h"
+#include "torch_ext/dispatch.h"
+#include "torch_ext/project_token.h"
+
+namespace fulmen {
+namespace {
+
+// Of a [B,heads,S,dim] tensor, as transformers holds them.
+View with_heads_last(const Tensor& x) {
+  View view = view_of(x);
+  std::swap(view.leading[1], view.leading[2]);
+  return view;
+}
+
+// The new key goes into the last row of `index_keys`. The query sees every key, and `topk`,
+// `keep_first` and `keep_last` count blocks.
+Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const Tensor& norm_weight,
+                    const Tensor& norm_bias, const Tensor& ww, const OptionalTensor& w_bias,
+                    const Tensor& cos, const Tensor& sin, double eps, bool normalize_input,
+                    const Tensor& index_keys, const Tensor& q, const Tensor& k, const Tensor& v,
+                    double scale, int64_t topk, int64_t block_size, int64_t keep_first,
+                    int64_t keep_last) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const auto [index_q, index_k, w] =
+      project_token(x, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps, normalize_input);
+  const Checker check("_decode_token", "x", x);
+  const int64_t batch = x.size(0), index_dim = wk.size(0);
+  check.shape("q", q, "[B,Ha,1,Da]", {batch, kAny, 1, kAny});
+  check.shape("k", k, "[B,Hkv,Sk,Da]", {batch, kAny, kAny, q.size(3)});
+  const int64_t heads = q.size(1), keys = k.size(2);
+  check.shape("v", v, "[B,Hkv,Sk,Dv]", {batch, k.size(1), keys, kAny});
+  check.shape("index_keys", index_keys, "[B,1,Sk,D]", {batch, 1, keys, index_dim});
+  check.dtype("q", q, {at::kFloat, at::kBFloat16, at::kHalf});
+  for (const Tensor* each : {&k, &v, &index_keys}) {
+    check.dtype("each of the keys and values", *each, {q.scalar_type()});
+  }
+  check.divides("k", k.size(1), "q", heads);
+  for (const int64_t dim : {index_dim, q.size(3), v.size(3)}) check.head_size("each head", dim);
+  check.that(std::isfinite(scale), "scale should be finite, got ", scale);
+  check.that(keys <= 1 << 30 && block_size >= 1 && topk >= 1 && topk < ceil_div(keys, block_size),
+             "topk should be at least 1, and below the number of blocks, got ", topk);
+  check.that(keep_first >= 0 && keep_last >= 0 && keep_first <= topk - keep_last,
+             "keep_first and keep_last should fit in topk");
+  check.addressable({batch, keys, heads, std::max(q.size(3), v.size(3))});
+
+  index_keys.select(2, keys - 1).copy_(index_k);
+  const Tensor queries = index_q.to(q.scalar_type());
+  const Tensor selected = new_output(q, {batch, 1, topk}, at::kInt);
+  Mask mask{.batch = batch, .queries = 1, .keys = keys, .block_size = block_size};
+  const Operands index{ww.size(0), index_dim, view_of(queries), with_heads_last(index_keys),
+                       view_of(w)};
+  const Backend backend(q);
+  backend->indexer({mask, index}, TopkJob{topk, view_of(selected), keep_first, keep_last});
+
+  Tensor out = new_output(q, {batch, 1, heads, v.size(3)}, q.scalar_type());
+  const Tensor lse = new_output(q, {batch, heads, 1}, at::kFloat);
+  mask.indices = view_of(selected), mask.slots = topk * block_size;
+  AttentionParams p{mask, heads, k.size(1), q.size(3), v.size(3)};
+  p.q = with_heads_last(q), p.k = with_heads_last(k), p.v = with_heads_last(v);
+  p.scale = scale, p.out = view_of(out), p.lse = view_of(lse);
+  backend->attention(p);
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(fulmen, library) {
+  library.def("_decode_token(" FULMEN_PROJECTION_SCHEMA
+              ", Tensor(a!) index_keys, Tensor q, Tensor k, Tensor v, float scale, int topk, "
+              "int block_size, int keep_first, int keep_last) -> Tensor");
+  library.impl("_decode_token", torch::dispatch(c10::DispatchKey::CPU, decode_token));
+}
+
+}  // namespace fulmen
