@@ -4,7 +4,7 @@
 
 #include "torch_ext/backends.h"
 #include "torch_ext/dispatch.h"
-#include "torch_ext/project_token.h"
+#include "torch_ext/project_tokens.h"
 
 namespace fulmen {
 namespace {
@@ -25,9 +25,10 @@ Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const T
                     double scale, int64_t topk, int64_t block_size, int64_t keep_first,
                     int64_t keep_last) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const auto [index_q, index_k, w] =
-      project_token(x, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps, normalize_input);
   const Checker check("_decode_token", "x", x);
+  check.shape("x", x, "[B,1,hidden]", {kAny, 1, kAny});
+  const auto [index_q, index_k, w] =
+      project_tokens(x, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps, normalize_input);
   const int64_t batch = x.size(0), index_dim = wk.size(0);
   check.shape("q", q, "[B,Ha,1,Da]", {batch, kAny, 1, kAny});
   check.shape("k", k, "[B,Hkv,Sk,Da]", {batch, kAny, kAny, q.size(3)});

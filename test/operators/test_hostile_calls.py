@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from fulmen.nn import LightningIndexer
-from fulmen.nn._token import projection_arguments
+from fulmen.nn._projection import projection_arguments
 from operator_table import SAMPLES
 from support import run_with_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -46,16 +46,15 @@ def good_calls():
             if sample.variant == "head_group":
                 options = options | {"reduction": "none"}
                 run_with_gradients(sample.function, arguments, options, sample.differentiable)
-    with Record():
+    with torch.no_grad():
+        indexer = LightningIndexer(5, 3, 8, normalize_input=True, weights_bias=True)
+        rope = torch.randn(2, 2, 1, 2).unbind()
+        projection = projection_arguments(indexer, torch.randn(2, 1, 5), rope)
+    operands = [torch.randn(2, *shape) for shape in [(1, 9, 8), (6, 1, 4), (3, 9, 4), (3, 9, 4)]]
+    with Record(), torch.no_grad():
         torch.ops.fulmen._document_offsets(torch.tensor([0, 2, 5]), 6, "offsets")
-        with torch.no_grad():
-            indexer = LightningIndexer(5, 3, 8, normalize_input=True, weights_bias=True)
-            rope = torch.randn(2, 2, 1, 2).unbind()
-            projection = projection_arguments(indexer, torch.randn(2, 1, 5), rope)
-            torch.ops.fulmen._project_token(*projection)
-            shapes = [(1, 9, 8), (6, 1, 4), (3, 9, 4), (3, 9, 4)]
-            operands = [torch.randn(2, *shape) for shape in shapes]
-            torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1)
+        torch.ops.fulmen._project_tokens(*projection)
+        torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1)
     return calls
 
 

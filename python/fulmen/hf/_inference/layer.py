@@ -18,7 +18,7 @@ from ...nn._candidates import Candidates, tokens_or_blocks
 from ...nn._indexer import as_served
 from ...nn._inference import Index, attend, select
 from ...nn._mask import Mask
-from ...nn._token import project_token
+from ...nn._projection import project_tokens
 from .._errors import refusal
 from .cache import LAYER
 from .dropout import with_dropout
@@ -159,7 +159,8 @@ def project_with_new_indexer(indexer: Any, layer: LayerCall) -> Index:
     call, x, keys = layer.call, layer.x, layer.qkv[1].shape[1]
     x = _as(x, indexer.wk.weight.dtype)
     rope = call.angles(x) if indexer.rope_dim else None
-    index = project_token(indexer, x, rope) if layer.cache_layer is not None else None
+    pays = layer.cache_layer is not None and (layer.needs_queries or call.length == 1)
+    index = project_tokens(indexer, x, rope) if pays else None
     q, k, w = index or indexer(x, rope=rope, keys_only=not layer.needs_queries)
     k = layer.served(k)
     if layer.cache_layer is not None:

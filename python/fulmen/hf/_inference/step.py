@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..._library import ops
 from ...nn._candidates import tokens_or_blocks
-from ...nn._token import projection_arguments
+from ...nn._projection import projection_arguments
 from .cache import Growing
 
 Sizes = tuple[int, int, int, int]  # topk, block_size, keep_first and keep_last, as the operator's
@@ -23,13 +22,11 @@ def plain_step_sizes(call: Any, tokens: Tensor) -> Sizes | None:
     settings, family = call.settings, call.family
     if torch.compiler.is_compiling() or call.length != 1 or call.is_static:
         return None
-    if not tokens.is_cpu or torch.is_grad_enabled():
+    if not tokens.is_cpu or torch.is_grad_enabled() or call.observers is not None:
         return None
     if call.stage != "sparse" or not family.makes_indexers or family.shared_owners:
         return None
     if call.padding.key_range is not None or settings.quantize or settings.hadamard:
-        return None
-    if call.observers is not None or is_in_torch_dispatch_mode():
         return None
     among, topk = tokens_or_blocks(settings, None, None, call.past + 1)
     kept = among.topk_options["keep_first"], among.topk_options["keep_last"]

@@ -1,9 +1,10 @@
-"""A decoding step's projection in one operator, where that gives what the modules would."""
+"""An indexer's projections in one operator, where that gives what the modules would."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .._library import ops
 from ._indexer import LightningIndexer
@@ -12,22 +13,22 @@ from ._inference import Index
 PARTS = {"wq_b": nn.Linear, "wk": nn.Linear, "k_norm": nn.LayerNorm, "weights_proj": nn.Linear}
 
 
-def project_token(indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -> Index | None:
-    """indexer(x, rope=rope), for one fp32 token of each sequence on the CPU; else None.
+def project_tokens(indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -> Index | None:
+    """indexer(x, rope=rope), in fp32 on the CPU and without gradients; else None.
 
     `rope` has each angle once, and is None only where nothing rotates."""
     arguments = projection_arguments(indexer, x, rope)
-    return None if arguments is None else ops._project_token.default(*arguments)
+    return None if arguments is None else ops._project_tokens.default(*arguments)
 
 
 def projection_arguments(
     indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None
 ) -> tuple[Any, ...] | None:
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x.shape[1] != 1 or not x.is_cpu:
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
         return None
     if x.dtype != torch.float32 or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
         return None
-    if not _is_plain(indexer, LightningIndexer):
+    if is_in_torch_dispatch_mode() or not _is_plain(indexer, LightningIndexer):
         return None
     if indexer.hadamard or indexer.quantize or indexer.rope_interleaved:
         return None

@@ -1,18 +1,20 @@
-"""A decoding step's fused projection gives what the indexer's modules give, or declines."""
+"""The fused projection gives what the indexer's modules give, or declines."""
 
 import pytest
 import torch
 from fulmen.nn import LightningIndexer
+from fulmen.nn._projection import project_tokens
 from fulmen.nn._rotation import angles_at
-from fulmen.nn._token import project_token
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @given(
     sizes=st.tuples(st.integers(1, 40), st.integers(1, 4), st.integers(8, 24)),
     batch=st.integers(0, 3),
+    length=st.sampled_from([1, 5, 300]),
     pairs=st.integers(0, 4),
     own_positions=st.booleans(),
     normalize_input=st.booleans(),
@@ -21,17 +23,17 @@ from torch import nn
 )
 @torch.no_grad()
 def test_it_is_the_forward_pass(
-    sizes, batch, pairs, own_positions, normalize_input, weights_bias, scale
+    sizes, batch, length, pairs, own_positions, normalize_input, weights_bias, scale
 ):
     torch.manual_seed(0)
     options = {"normalize_input": normalize_input, "weights_bias": weights_bias}
     indexer = LightningIndexer(*sizes, rope_dim=2 * pairs, **options)
     for parameter in indexer.parameters():
         parameter.normal_()
-    x = (scale * torch.randn(batch, 2, 2 * sizes[0]))[:, 1:, ::2]
-    positions = torch.randint(9000, (batch, 1) if own_positions else (1,))
+    x = (scale * torch.randn(batch, length + 1, 2 * sizes[0]))[:, 1:, ::2]
+    positions = torch.randint(9000, (batch, length) if own_positions else (length,))
     rope = angles_at(positions, pairs, 1e4, torch.float32) if pairs else None
-    found, expected = project_token(indexer, x, rope), indexer(x, rope=rope)
+    found, expected = project_tokens(indexer, x, rope), indexer(x, rope=rope)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * max(scale, 1) * sizes[0])
 
 
@@ -60,15 +62,17 @@ CHANGES = {
 @torch.no_grad()
 def test_it_leaves_a_changed_indexer_to_its_modules(change):
     indexer, x = LightningIndexer(8, 2, 4, rope_dim=0), torch.randn(1, 1, 8)
-    assert project_token(indexer, x, None) is not None
+    assert project_tokens(indexer, x, None) is not None
     CHANGES[change](indexer)
-    assert project_token(indexer, x, None) is None
+    assert project_tokens(indexer, x, None) is None
 
 
-def test_it_leaves_gradients_autocast_and_prompts_to_the_modules():
+def test_it_leaves_gradients_autocast_and_counting_to_the_modules():
     indexer, x = LightningIndexer(8, 2, 4, rope_dim=0), torch.randn(1, 2, 8)
-    assert project_token(indexer, x[:, :1], None) is None
+    assert project_tokens(indexer, x[:, :1], None) is None
     with torch.no_grad():
-        assert project_token(indexer, x, None) is None
+        assert project_tokens(indexer, x, None) is not None
+        with FlopCounterMode(display=False):
+            assert project_tokens(indexer, x, None) is None
         with torch.autocast("cpu"):
-            assert project_token(indexer, x[:, :1], None) is None
+            assert project_tokens(indexer, x[:, :1], None) is None
