@@ -24,8 +24,10 @@ Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const T
                     const Tensor& index_keys, const Tensor& q, const Tensor& k, const Tensor& v,
                     double scale, int64_t topk, int64_t block_size, int64_t keep_first,
                     int64_t keep_last) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Checker check("_decode_token", "x", x);
+  check.that(!has_derivative(q) && !has_derivative(k) && !has_derivative(v),
+             "it has no backward pass, and no forward-mode derivative");
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   check.shape("x", x, "[B,1,hidden]", {kAny, 1, kAny});
   const auto [index_q, index_k, w] =
       project_tokens(x, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps, normalize_input);

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, seeds
 from tiny_models import random_tokens, tiny
+from torch.autograd import forward_ad
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -110,3 +111,24 @@ def test_a_cache_that_it_cannot_go_on_from_is_still_refused():
     indexers.stage = "sparse"
     with pytest.raises(ValueError, match="the indexer's for only 20"):
         model(ids[:, :1], cache=behind)
+
+
+@torch.no_grad()
+def test_a_step_that_fails_leaves_no_unwritten_key():
+    model, ids = sparse(), random_tokens(1, 20)
+    cache, attention = model(ids).past_key_values, model.model.layers[-1].self_attn
+    with mock.patch.object(attention, "scaling", torch.inf), pytest.raises(RuntimeError):
+        model(ids[:, :1], cache=cache)
+    with pytest.raises(ValueError, match="the indexer's for only 20"):
+        model(ids[:, :1], cache=cache)
+
+
+@torch.no_grad()
+def test_forward_mode_raises():
+    model = sparse()
+    cache, x = (
+        model(random_tokens(1, 20)).past_key_values,
+        model.model.embed_tokens.weight[None, :1],
+    )
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        model(inputs_embeds=forward_ad.make_dual(x.clone(), x.clone()), cache=cache)

@@ -58,9 +58,7 @@ class Buffers:
             return None
         if held.is_inference() and not torch.is_inference_mode_enabled():
             return None
-        views = [part.narrow(-2, 0, count) for part in self.parts]
-        self.held = views[0]
-        return views
+        return [part.narrow(-2, 0, count) for part in self.parts]
 
     def _allocate(self, like: list[Tensor], room: int, join: bool) -> None:
         self.joined, widths = None, [t.shape[-1] for t in like]
@@ -177,18 +175,20 @@ class Growing(SparseLayer):
         seen = self.sliding_window - 1 + new
         return keys[..., -seen:, :], values[..., -seen:, :]
 
-    def one_more_index_key(self: Any, past: int, dtype: torch.dtype) -> Tensor | None:
-        """The indexer's `past` keys and a row for the next, if they need no moving or rounding."""
+    def room_for_index_key(self: Any, past: int, dtype: torch.dtype) -> list[Tensor] | None:
+        """The twin's tensors with a row for the next key, if they need no moving or rounding."""
         twin = self.index_keys
         if twin is None or self.is_sliding or self.rounding != (None, False):
             return None
         if twin.get_seq_length() != past or twin.keys.dtype != dtype:
             return None
-        views = twin._buffers_for("keys").extended(twin.keys, past + 1)
-        if views is None:
-            return None
-        twin.keys, twin.values = views
-        return twin.keys
+        return twin._buffers_for("keys").extended(twin.keys, past + 1)
+
+    def keep_index_key(self, room: list[Tensor]) -> None:
+        """Once that row is written."""
+        twin = self.index_keys
+        twin.keys, twin.values = room
+        twin.buffers["keys"].held = twin.keys
 
     def update_compressed_states(
         self: Any,

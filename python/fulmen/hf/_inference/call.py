@@ -40,7 +40,7 @@ class Call:
         if positions is not None and positions.dim() == 3:  # an image's axes, after the text's own
             positions = positions[0] if len(positions) == 4 else None
         self.positions = positions
-        self._angles: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._angles: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
         mask, offsets = given.get("attention_mask"), given.get("cu_seq_lens_q")
         self.padding: Padding = describe_batch(
             tokens, self.past, self.is_static, mask, positions, offsets
@@ -79,14 +79,14 @@ class Call:
 
     def angles(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The cos and sin of new indexers' rotation, which is the same in every layer."""
-        if (found := self._angles.get(like.device)) is None:
+        if (found := self._angles.get((like.device, like.dtype))) is None:
             positions, settings = self.positions, self.settings
             if positions is None:
                 positions = self.past + torch.arange(self.length, device=like.device)
             dtype, pairs = torch.promote_types(like.dtype, torch.float32), settings.rope_dim // 2
             found = angles_at(positions.to(like.device), pairs, settings.rope_base, dtype)
             if not torch.compiler.is_compiling():  # a checkpointed layer may change nothing there
-                self._angles[like.device] = found
+                self._angles[like.device, like.dtype] = found
         return found
 
     def indexer(self, layer: int) -> Any:

@@ -43,6 +43,8 @@ def decode_token(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     x = x if x.dtype == torch.float32 else x.float()
     indexer = call.indexer(layer.number)
     projection = projection_arguments(indexer, x, call.angles(x) if indexer.rope_dim else None)
-    if projection is None or (keys := cache.one_more_index_key(call.past, q.dtype)) is None:
+    if projection is None or (room := cache.room_for_index_key(call.past, q.dtype)) is None:
         return None
-    return ops._decode_token.default(*projection, keys, q, k, v, layer.scale, *call.step_sizes)
+    out = ops._decode_token.default(*projection, room[0], q, k, v, layer.scale, *call.step_sizes)
+    cache.keep_index_key(room)
+    return out
