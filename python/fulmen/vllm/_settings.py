@@ -87,7 +87,8 @@ def _allow_whole_graphs(vllm_config: Any) -> None:
 
 def _check_folder(model_config: Any) -> None:
     """vLLM reads the model's own weight files, and nothing beside them."""
-    from ..hf._saving.pretrained import is_adapter, newer_indexers
+    from ..hf._saving.pretrained import is_adapter
+    from ..hf._saving.stored_indexers import newer_indexers
 
     name, hub = model_config.model, {"revision": model_config.revision}
     if is_adapter(name, hub):

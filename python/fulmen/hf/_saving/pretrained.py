@@ -1,24 +1,21 @@
 """Opens a checkpoint with its indexers."""
 
 import os
-import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
-from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from .. import _compat
-from .._attach import attach, attached_to, attachment_of, inner_model, load, restore
+from .._attach import attach, attached_to, attachment_of, inner_model, load
 from .._families import family_of
 from .._inference.layer import IMPLEMENTATION
-from . import entry, files
+from . import entry
 from .adapters import ADAPTER_CONFIG, fingerprint, has_model_weights, read_adapter_config
 from .model_config import MODEL_TYPE, plain_copy
+from .stored_indexers import newer_indexers, restore_from_weights, saved_indexers
 from .unfinished import refuse_unfinished
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -132,7 +129,7 @@ def _open_weights(kind: Any, name: str, config: Any, *args: Any, **options: Any)
             own_topk = indexers.family.config_with(None, {}).topk
             indexers.topk = indexers.topk if own_topk == saved["topk"] else own_topk
     elif saved is not None:
-        _restore_from_weights(model, name, saved, source, options)
+        restore_from_weights(model, name, saved, source, options, hub)
     if saved is not None:
         report["unexpected_keys"] = {k for k in report["unexpected_keys"] if ".indexer." not in k}
         for key in ("missing_keys", "unexpected_keys"):
@@ -145,64 +142,6 @@ def _open_weights(kind: Any, name: str, config: Any, *args: Any, **options: Any)
         if attachment.indexers.topk == saved["topk"]:
             attachment.base = fingerprint(attachment.indexers)
     return (model, report) if wants_report else model
-
-
-def _saved_indexers(name: str, hub: dict[str, Any]) -> Path | None:
-    """The local folder of what Indexers.save wrote there."""
-    path = _compat.optional_file(name, files.SETTINGS, hub)
-    if path is None:
-        return None
-    _compat.optional_file(name, files.read_settings(Path(path).parent)["weights"], hub)
-    return Path(path).parent
-
-
-def newer_indexers(name: str, saved: Any, hub: dict[str, Any]) -> Path | None:
-    """Those that were saved beside the model after it."""
-    folder = _saved_indexers(name, hub)
-    if folder is None or saved is None:
-        return folder
-    is_older = saved.get("older_indexers") == files.digest((folder / files.SETTINGS).read_bytes())
-    # Version 1 did not record the order, and took the model's.
-    return None if is_older or files.read_settings(folder)["format_version"] == 1 else folder
-
-
-def _restore_from_weights(
-    model: Any, name: str, saved: dict[str, Any], source: str, options: dict[str, Any]
-) -> None:
-    family: Any = family_of(model)
-    if not family.makes_indexers:  # transformers has loaded them, and applied a top-k of the user's
-        config, stage = entry.read(saved, source, makes_indexers=False)
-        config = replace(config, topk=family.own_config().topk)
-        restore(model, entry.written(config, stage), None, name)
-        return
-    numbers = {holder: number for number, holder in family.layers.items()}
-    prefixes = {
-        _tail(path): f"layers.{numbers[m]}." for path, m in model.named_modules() if m in numbers
-    }
-    tensors = {}
-    for file in _compat.weight_files(name, options, _hub_options(options)):
-        for key, tensor in _indexer_tensors(file).items():
-            path, _, rest = key.partition(".indexer.")
-            tensors[prefixes.get(_tail(path), path + ".") + rest] = tensor
-    if not tensors:
-        raise ValueError(
-            f"fulmen.hf: {name} has the indexers' settings but not their weights. A model loses "
-            "them when plain transformers opens and saves a checkpoint of format version 1."
-        )
-    restore(model, saved, tensors, name)
-
-
-def _indexer_tensors(path: str) -> dict[str, Tensor]:
-    if not path.endswith(".safetensors"):
-        weights = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return {key: tensor for key, tensor in weights.items() if ".indexer." in key}
-    with safe_open(path, "pt") as file:
-        return {key: file.get_tensor(key) for key in file.keys() if ".indexer." in key}  # noqa: SIM118
-
-
-def _tail(path: str) -> str:
-    """From the layer's number on: a checkpoint may have other names before that."""
-    return re.sub(r"^.*?(?=\b\d+\.)", "", path)
 
 
 def is_adapter(name: str, hub: dict[str, Any]) -> bool:
@@ -222,7 +161,7 @@ def _open_adapter(name: str, kind: Any, options: dict[str, Any]) -> Any:
             "with a folder or a model."
         )
     wants_report = options.pop("output_loading_info", False)
-    is_trainable, folder = options.pop("is_trainable", False), _saved_indexers(name, hub)
+    is_trainable, folder = options.pop("is_trainable", False), saved_indexers(name, hub)
     options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if not isinstance(base, torch.nn.Module):
         base = open_model(os.fspath(base), kind, **options, revision=config.revision)
