@@ -196,7 +196,8 @@ def test_a_window_drops_the_indexers_keys_too():
 
 
 def test_assisted_generation():
-    (model, _), ids = sparse("llama"), random_tokens(1, 30).repeat(1, 2)
+    """Without rotation, a repeated token's keys would tie, and rounding would choose among them."""
+    (model, _), ids = sparse("llama", head_dim=8, rope_dim=4), random_tokens(1, 30).repeat(1, 2)
     expected = model.generate(ids, max_new_tokens=12)
     assert torch.equal(model.generate(ids, max_new_tokens=12, prompt_lookup_num_tokens=3), expected)
 
