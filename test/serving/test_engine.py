@@ -1,4 +1,7 @@
-"""The real engine gives fulmen.hf's greedy tokens."""
+"""The real engine gives fulmen.hf's greedy tokens.
+
+Most indexers here rotate. Otherwise a repeated token's keys tie, and rounding chooses among them.
+"""
 
 from contextlib import contextmanager
 
@@ -53,9 +56,8 @@ def sparse_tokens(model):
 @pytest.mark.parametrize(
     ("family", "sizes", "settings"),
     [
-        ("llama", {}, {"block_size": 4}),
+        ("llama", {}, {"block_size": 4, "rope_dim": 4}),
         ("qwen2", {"num_hidden_layers": 3}, {"share_every": 2, "rope_dim": 4}),
-        # Unrotated, a repeated token's keys tie, and the transform rounds by the batch's shape.
         (
             "qwen3",
             {"tie_word_embeddings": True},
@@ -88,13 +90,13 @@ def test_chunks_prefix_hits_preemption_and_mixed_batches(
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_two_ranks(saved, tmp_path, kind):
-    expected = sparse_tokens(saved(block_size=4))
+    expected = sparse_tokens(saved(block_size=4, rope_dim=4))
     with engine(tmp_path, **{f"{kind}_parallel_size": 2}) as llm:
         assert served(llm) == expected
 
 
 def test_weights_may_be_updated_one_at_a_time(saved, tmp_path):
-    model = saved(block_size=4)
+    model = saved(block_size=4, rope_dim=4)
     weight, name = torch.randn(16 * 16, 32), "model.layers.0.self_attn.indexer.wq_b.weight"
 
     def update(served_model):
@@ -132,7 +134,7 @@ def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
                 self.table = max(self.table, kwargs["page_table"].numel())
             return result
 
-    saved(block_size=4)
+    saved(block_size=4, rope_dim=4)
     with engine(tmp_path, dtype="bfloat16") as llm, Largest() as largest:
         served(llm, PROMPTS[1:2])
     assert 0 < largest.written < 2000 and largest.table == 2

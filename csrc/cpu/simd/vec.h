@@ -233,9 +233,9 @@ FULMEN_INLINE void store_four_sums(const Vec<float> (&v)[Rows][4], To to) {
       sums[r] = add_pairs(add_pairs(row[0], row[1]), add_pairs(row[2], row[3]));
     }
     FULMEN_UNROLL
-    for (int count = kFours; count > 1; count /= 2) {
+    for (int pairs = kFours >> 1; pairs > 0; pairs >>= 1) {
       FULMEN_UNROLL
-      for (int r = 0; r < count / 2; ++r) {
+      for (int r = 0; r < pairs; ++r) {
         const Vec<float> a = sums[2 * r], b = sums[2 * r + 1];
         sums[r] = shuffle<EveryOtherFour<0>>(a, b) + shuffle<EveryOtherFour<1>>(a, b);
       }
