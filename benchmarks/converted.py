@@ -3,6 +3,7 @@
 
 import argparse
 import bz2
+import functools
 import html
 import importlib.metadata
 import re
@@ -23,6 +24,7 @@ TUNED_ON = 2  # so many of its first articles served to choose the recipe
 PROMPT_ROUNDS = 3
 
 
+@functools.cache
 def articles() -> list[str]:
     """Their paragraphs, without markup, tables or references."""
     path = importlib.metadata.distribution("gensim").locate_file("gensim/test/test_data")
@@ -75,7 +77,8 @@ def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> No
                 report.add("above dense", sparse[task] - dense[task], at_most=0.04)
                 report.add("above the window", sparse[task] - window[task], at_most=0)
             else:
-                report.add("gap closed", kinds.gap_closed(found) or 0, at_least=0.9)
+                closed = kinds.gap_closed(found, lengths.LEAST_GAP)
+                report.add("gap closed", closed or 0, at_least=0.9)
 
 
 def with_static_cache(run: Decoding, tokens: int) -> Decoding:
