@@ -19,9 +19,11 @@ import scaling
 import shapes
 import sparse
 import torch
+import wide
 from measure import REHEARSAL, Report
 
 MODULES = (
+    wide,
     indexer,
     shapes,
     scaling,
