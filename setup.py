@@ -60,6 +60,7 @@ def joined_bindings() -> str:
 def extension() -> Extension:
     # -fno-wrapv and -g0 undo Python's own flags, which slow the loops and the build.
     cxx = ["-O3", "-g0", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno"]
+    cxx += ["-std=c++20"]  # torch 2.11 would choose C++17
     cxx += ["-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
     cxx += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     cxx += ["-Werror"] if WERROR else []
