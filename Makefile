@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-CUDA_TORCH ?= torch==2.14.1
+# The oldest torch that pyproject.toml admits. Its wheel is a CUDA build.
+CUDA_TORCH ?= torch==2.11.0
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 VLLM ?= vllm==0.36.0
@@ -18,10 +19,14 @@ CXX_FILES = $(shell find csrc torch_ext test -name '*.h' -o -name '*.cpp' -o -na
 CMAKE = cmake -S test -G Ninja --log-level=WARNING \
 	-DTORCH_INCLUDE=$$(python -c 'import torch; print(torch.__path__[0])')/include
 
-.PHONY: demo test test-big test-kernels test-aarch64 test-cuda-build test-vllm cuda-costs \
+.PHONY: demo demo-convert test test-big test-kernels test-aarch64 test-cuda-build test-vllm cuda-costs \
 	gpu-check gpu-rehearsal gpu-wheels bench lint format build emulator clean
 
+# The variable keeps the profiler, which measures the memory, quiet.
 demo: build
+	KINETO_LOG_LEVEL=6 python examples/train_indexer.py
+
+demo-convert: build
 	rm -rf out/demo && mkdir -p out && python examples/corpus.py > out/manual.txt
 	fulmen convert HuggingFaceTB/SmolLM2-135M --data out/manual.txt --out out/demo \
 		--tokens 512 --warmup-steps 400 --tune-steps 0 --eval-sequences 1

@@ -68,6 +68,32 @@ def dense_attention(report: Report) -> None:
     against_mm(report, "8192 tokens, window 1024, 9 heads of 64", (1, 8192, 9, 3, 64, 64), window)
 
 
+def against_dense(report: Report, shape: tuple[int, ...], topk: int) -> None:
+    q, k, v = qkv = operands(shape)
+    indexer = fulmen.nn.LightningIndexer(64, 2, 16)
+    index_q, index_k, w = indexer(torch.randn(*shape[:2], 64))
+    indices = fulmen.indexer_topk(index_q, index_k, w, topk)
+
+    def sparse() -> Tensor:
+        return fulmen.sparse_attention(q, k, v, indices, scale=0.1)[0]
+
+    def dense() -> Tensor:
+        return fulmen.attention(q, k, v, scale=0.1)[0]
+
+    jobs = {"a": sparse, "b": dense, "c": both_passes(sparse, qkv), "d": both_passes(dense, qkv)}
+    seconds = time_in_turn(jobs, rounds=9, turn=0.05)
+    label = f"{'x'.join(map(str, shape[:5]))}, top-{topk}"
+    report.add(f"{label}, forward", seconds["b"] / seconds["a"], "x", at_least=0.95)
+    report.add(f"{label}, both passes", seconds["d"] / seconds["c"], "x", at_least=0.95)
+
+
+def any_topk(report: Report) -> None:
+    report.begin("sparse_attention's speed-up over attention on the same keys, fp32")
+    for shape in [(1, 1024, 12, 12, 64, 64), (1, 2048, 8, 2, 128, 128), (2, 700, 9, 3, 64, 64)]:
+        for share in (8, 4, 2, 1):
+            against_dense(report, shape, shape[1] // share)
+
+
 def packed_layer() -> Job:
     q, k, v = operands((1, 12288, 4, 4, 96, 64))
     layer = fulmen.nn.SparseAttention(fulmen.nn.LightningIndexer(256, 4, 32), 128)
@@ -107,4 +133,4 @@ def packed_input(report: Report) -> None:
     report.add("peak memory", peak_mib(packed_layer), "MiB", at_most=400)
 
 
-BENCHMARKS = {"attention": dense_attention, "packed": packed_input}
+BENCHMARKS = {"attention": dense_attention, "any-topk": any_topk, "packed": packed_input}

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from itertools import product
 
 import fulmen
 import torch
 from measure import DTYPE_NAMES, NATIVE_AND_FP32, Job, Report, peak_mib, time_in_turn
-from torch import Tensor
+from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 LONG = 80_000_000
@@ -38,7 +39,7 @@ def long_inner(report: Report, dtype: torch.dtype) -> None:
     for name, value in seconds.items():
         report.add(name, (a.nbytes + b.nbytes) / value / 1e9, "GB/s")
     share = seconds["torch.sum over the same bytes"] / seconds["fulmen"]
-    report.add("share of the read rate", share, at_least=0.6)
+    report.add("share of the read rate", share, at_least=0.6 if dtype == torch.float32 else 0.8)
 
     pieces = zip(a.split(1 << 20, 1), b.split(1 << 20), strict=True)
     exact = sum((x.double() @ y.double() for x, y in pieces), c.double())
@@ -181,9 +182,50 @@ def repeat(report: Report) -> None:
     report.add("busy threads when one count fills the output", threads)
 
 
+def recommender_step(users: int, items: int, width: int, ours: bool, compiled: bool) -> Job:
+    """A tower encodes each user once, and a second one scores that user's items."""
+    linear, hidden = fulmen.nn.Linear if ours else nn.Linear, 2 * width
+    tower = nn.Sequential(linear(width, hidden), nn.ReLU(), linear(hidden, hidden))
+    scorer = nn.Sequential(
+        *(linear(hidden + width, 2 * hidden), nn.ReLU(), linear(2 * hidden, hidden), nn.ReLU()),
+        linear(hidden, 1),
+    )
+    optimizer = torch.optim.SGD([*tower.parameters(), *scorer.parameters()], 1e-3)
+    counts = torch.randint(users, (items,)).bincount(minlength=users)
+    data = torch.randn(users, width), torch.randn(items, width), torch.rand(items, 1)
+
+    def loss(user: Tensor, item: Tensor, clicks: Tensor) -> Tensor:
+        if ours:
+            repeated = fulmen.feeds_repeat(tower(user), counts, items)
+        else:
+            repeated = tower(user).repeat_interleave(counts, 0, output_size=items)
+        logits = scorer(torch.cat([repeated, item], 1))
+        return nn.functional.binary_cross_entropy_with_logits(logits, clicks)
+
+    run = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
+
+    def step() -> None:
+        optimizer.zero_grad()
+        run(*data).backward()
+        optimizer.step()
+
+    return step
+
+
+def recommender(report: Report) -> None:
+    report.begin("A recommender's step with nn.Linear and feeds_repeat: speed-up, fp32")
+    for sizes, compiled in product([(24, 200, 16), (96, 700, 48), (300, 3000, 64)], [False, True]):
+        torch.compiler.reset()
+        jobs = {str(ours): recommender_step(*sizes, ours, compiled) for ours in (True, False)}
+        seconds = time_in_turn(jobs, rounds=61, turn=0.02)
+        label = "{} users, {} items, {} features".format(*sizes) + ", compiled" * compiled
+        report.add(label, seconds["False"] / seconds["True"], "x", at_least=1)
+
+
 BENCHMARKS = {
     "long-matmul": long,
     "matmul": ordinary,
     "small-matmul": small,
     "feeds-repeat": repeat,
+    "recommender": recommender,
 }

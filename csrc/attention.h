@@ -17,7 +17,7 @@ struct AttentionParams : Mask {
   View out, lse;            // [B,Sq,Ha,Dv], [B,Ha,Sq]
   View grad_out, grad_lse;  // the same; an absent grad_lse is 0
   View dq, dk, dv;          // without dv, v is the first channels of k, and its gradient joins dk
-  View dsink;               // [B,Ha,Sq]: each row's term
+  View dsink;               // [B,Ha,Sq]: each row's term, written where there is a sink
 
   // The query heads of one key head.
   FULMEN_HOST_DEVICE int64_t group() const { return kv_heads > 0 ? heads / kv_heads : 0; }

@@ -12,10 +12,11 @@ namespace fulmen {
 template <class T, std::shared_ptr<void> (*Allocate)(int64_t bytes)>
 class BasicBuffer {
  public:
+  BasicBuffer() = default;
   BasicBuffer(std::initializer_list<int64_t> extents) {
     int64_t bytes = sizeof(T);
     for (const int64_t extent : extents) {
-      if (extent > 0 && bytes > INT64_MAX / extent) {
+      if (static_cast<double>(bytes) * extent >= 0x1p62) {
         throw std::runtime_error("fulmen: a workspace is too large");
       }
       bytes *= extent;

@@ -3,13 +3,16 @@
 
 #include "csrc/attention.h"
 #include "csrc/indexer.h"
+#include "csrc/key_tables.h"
 #include "csrc/matmul.h"
+#include "csrc/merge.h"
+#include "csrc/projection.h"
 #include "csrc/quantize.h"
 #include "csrc/repeat.h"
 
 namespace fulmen {
 
-// The products and the repeats are never given an empty output.
+// Only the indexer and attention are ever given an empty output.
 struct Kernels {
   const char* name;
   void (*indexer)(const IndexerParams&, const IndexerJob&);
@@ -19,6 +22,10 @@ struct Kernels {
   void (*repeat)(const RepeatParams&);
   void (*repeat_backward)(const RepeatParams&);
   void (*quantize)(const QuantizeParams&);
+  void (*merge)(const MergeParams&);
+  void (*finish_projection)(const ProjectionParams&);
+  void (*key_ranges)(const KeyRangeParams&);
+  void (*block_keys)(const BlockKeyParams&);
 };
 
 }  // namespace fulmen

@@ -7,12 +7,10 @@ namespace fulmen {
 namespace {
 
 // Dimensions count from the right. A missing one has size 1, and size 1 has stride 0.
-int64_t size_at(const Strided& t, size_t d) {
-  return d < t.sizes.size() ? t.sizes[t.sizes.size() - 1 - d] : 1;
-}
+int64_t size_at(const Strided& t, int64_t d) { return d < t.rank ? t.sizes[t.rank - 1 - d] : 1; }
 
-int64_t stride_at(const Strided& t, size_t d) {
-  return size_at(t, d) == 1 ? 0 : t.strides[t.sizes.size() - 1 - d];
+int64_t stride_at(const Strided& t, int64_t d) {
+  return size_at(t, d) == 1 ? 0 : t.strides[t.rank - 1 - d];
 }
 
 MatrixView matrix_of(const Strided& t) {
@@ -69,12 +67,6 @@ int64_t Loops::count() const {
   return total;
 }
 
-Offsets Loops::offsets(int64_t index) const {
-  Offsets at;
-  for (auto loop = rbegin(); loop != rend(); ++loop) at = loop->take(index, at);
-  return at;
-}
-
 Product Product::shifted(Offsets by) const {
   Product p = *this;
   p.a = a.shifted(by.a);
@@ -95,7 +87,8 @@ Product Product::transposed() const {
             batch,
             summed,
             alpha,
-            beta};
+            beta,
+            rows_are_independent};
   for (Loop& loop : p.batch) std::swap(loop.strides.a, loop.strides.b);
   for (Loop& loop : p.summed) std::swap(loop.strides.a, loop.strides.b);
   return p;
@@ -110,7 +103,7 @@ Product plan_product(const Strided& a, const Strided& b, const std::optional<Str
   p.alpha = alpha;
   p.beta = beta;
 
-  for (size_t d = 2; d < std::max({a.sizes.size(), b.sizes.size(), out.sizes.size()}); ++d) {
+  for (int64_t d = 2; d < std::max({a.rank, b.rank, out.rank}); ++d) {
     const Offsets strides{stride_at(a, d), stride_at(b, d), stride_at(added, d), stride_at(out, d)};
     const int64_t size = size_at(a, d) != 1 ? size_at(a, d) : size_at(b, d);
     if (size_at(out, d) != 1) {
@@ -141,21 +134,6 @@ std::optional<BlasLayout> blas_layout(MatrixView matrix, int64_t rows, int64_t c
     std::swap(rows, columns);
   }
   return std::nullopt;
-}
-
-ProductKind classify(const Product& p) {
-  const int64_t narrow = std::min(p.m, p.n), wide = std::max(p.m, p.n);
-  const bool wide_runs_along_depth = (p.m >= p.n ? p.a.column_stride : p.b.row_stride) == 1;
-  if (p.k >= 2 * kSmallSide && narrow <= kSmallSide / 2 &&
-      (wide <= kSmallSide || wide_runs_along_depth)) {
-    return ProductKind::kDots;
-  }
-  const bool one_dtype = p.a.dtype == p.out.dtype && p.b.dtype == p.out.dtype &&
-                         (!p.input || p.input.dtype == p.out.dtype);
-  const bool plain = p.summed.empty() && p.batch.size() <= 1 && one_dtype && p.alpha != 0 &&
-                     blas_layout(p.a, p.m, p.k) && blas_layout(p.b, p.k, p.n);
-  const bool sized = narrow > kSmallSide && p.k > kSmallSide && p.k <= kLongestBlasDepth;
-  return plain && sized ? ProductKind::kOrdinary : ProductKind::kTiled;
 }
 
 }  // namespace fulmen

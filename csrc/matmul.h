@@ -2,17 +2,19 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "csrc/view.h"
 
 namespace fulmen {
 
-// A tensor of any rank whose last two dimensions are a matrix.
+// A tensor of any rank whose last two dimensions are a matrix. It does not own its arrays.
 struct Strided {
   char* data = nullptr;
   Dtype dtype = Dtype::kAbsent;
-  std::vector<int64_t> sizes, strides;
+  const int64_t *sizes = nullptr, *strides = nullptr;
+  int64_t rank = 0;
 };
 
 struct MatrixView {
@@ -39,6 +41,15 @@ struct Offsets {
   int64_t a = 0, b = 0, input = 0, out = 0;
 };
 
+// Takes a digit of that base off the low end of `index`. Most loops here have one round.
+inline int64_t take_digit(int64_t& index, int64_t base) {
+  if (base == 1) return 0;
+  if (index < base) return std::exchange(index, 0);
+  const int64_t digit = index % base;
+  index /= base;
+  return digit;
+}
+
 struct Loop {
   int64_t size;
   Offsets strides;
@@ -47,6 +58,10 @@ struct Loop {
   FULMEN_HOST_DEVICE Offsets take(int64_t& index, Offsets at) const {
     const int64_t i = index % size;
     index /= size;
+    return moved(at, i);
+  }
+
+  FULMEN_HOST_DEVICE Offsets moved(Offsets at, int64_t i) const {
     return {at.a + i * strides.a, at.b + i * strides.b, at.input + i * strides.input,
             at.out + i * strides.out};
   }
@@ -55,7 +70,14 @@ struct Loop {
 // Nested loops, outermost first.
 struct Loops : std::vector<Loop> {
   int64_t count() const;
-  Offsets offsets(int64_t index) const;
+
+  Offsets offsets(int64_t index) const {
+    Offsets at;
+    for (auto loop = rbegin(); loop != rend(); ++loop) {
+      at = loop->moved(at, take_digit(index, loop->size));
+    }
+    return at;
+  }
 };
 
 // For each index of `batch`: out = beta · input + alpha · Σ over `summed` of a[m,k] @ b[k,n].
@@ -64,6 +86,7 @@ struct Product {
   MatrixView a, b, input, out;
   Loops batch, summed;
   double alpha = 1, beta = 0;
+  bool rows_are_independent = false;  // on the CPU, no row's bits may depend on the other rows
 
   // The same result, computed as outᵀ = bᵀ @ aᵀ.
   Product transposed() const;
@@ -85,18 +108,10 @@ struct BlasLayout {
 // Nothing if it would need a copy. The stride of a size-1 dimension is arbitrary, and is replaced.
 std::optional<BlasLayout> blas_layout(MatrixView matrix, int64_t rows, int64_t columns);
 
-enum class ProductKind {
-  kOrdinary,  // BLAS serves it well, and within the contract
-  kDots,      // few outputs per operand element: dot products along the inner dimension
-  kTiled,     // the rest: long, thin, summed over a batch, oddly strided or of mixed types
-};
-
 // BLAS adds its blocks of the inner dimension one after another, so its error grows beyond this.
 constexpr int64_t kLongestBlasDepth = 1 << 14;
 
 // The longest side of an output that counts as small.
 constexpr int64_t kSmallSide = 16;
-
-ProductKind classify(const Product& product);
 
 }  // namespace fulmen

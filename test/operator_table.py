@@ -19,7 +19,7 @@ class Sample:
     differentiable: int = 3  # how many leading arguments
     second_derivative: bool = False
     is_smooth: bool = True  # or else its gradient is not its derivative
-    is_composite: bool = False  # of PyTorch's operators, so it has forward mode and no products
+    is_composite: bool = False  # of PyTorch's operators, where it is traced
     operands: tuple = (0, 1)  # the arguments that autocast narrows
 
     def __str__(self):
@@ -30,6 +30,10 @@ class Sample:
         for argument in arguments[: self.differentiable]:
             argument.requires_grad_(grad)
         return arguments, options | self.options
+
+    @property
+    def has_forward_mode(self):
+        return self.is_composite or self.name.startswith(("matmul", "addmm", "feeds_repeat"))
 
     @property
     def function(self):
@@ -102,6 +106,12 @@ def dense_attention(length, dtype):
 def ranged_attention(length, dtype):
     arguments, options = attention(length, dtype)
     return arguments[:3], options | ranged(length, dtype)[1]
+
+
+def with_used_keys(length, dtype):
+    ranges = torch.tensor([[[1, length]], [[0, length + 1]]])
+    options = {"seqused_k": torch.tensor([length + 1, 2]), "key_range": ranges}
+    return attention(length, dtype)[0][:3], options
 
 
 def in_both(make):
@@ -273,6 +283,7 @@ SAMPLES = [
     ),
     Sample("merge_attention", "two", two_branches, {}, 4, True, is_composite=True, operands=(0, 2)),
     Sample("attention", "causal", dense_attention, {"scale": 0.4}, operands=(0, 1, 2)),
+    Sample("attention", "used", with_used_keys, {"scale": 0.4, "value_dim": 2}, operands=(0, 1, 2)),
     Sample("attention", "ranged", ranged_attention, {"scale": 0.4}, operands=(0, 1, 2)),
     Sample(
         "indexer_kl_loss_from_target",

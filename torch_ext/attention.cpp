@@ -26,8 +26,7 @@ class AttentionCall {
         v_(v) {
     check_.shape("q", q, "[B,Sq,Ha,Da]", {kAny, kAny, kAny, kAny});
     batch_ = q.sym_size(0), queries_ = q.sym_size(1), heads_ = q.sym_size(2);
-    check_.that(mask.indices || !(mask.page_table || mask.seqused_k),
-                "page_table and seqused_k should come with indices");
+    check_.that(mask.indices || !mask.page_table, "a page_table should come with indices");
     const bool paged = mask.page_table.has_value();
     check_.shape("k", k, paged ? "[pages,page_size,Hkv,Da]" : "[B,Sk,Hkv,Da]",
                  {mask.outer_size(q), kAny, kAny, q.sym_size(3)});
@@ -80,7 +79,7 @@ class AttentionCall {
     p_.grad_out = like_out("grad_out", grad_out), p_.grad_lse = like_lse("grad_lse", grad_lse);
     p_.out = like_out("out", out), p_.lse = like_lse("lse", lse);
     check_.dtype("lse", lse, {accumulator_of(q_)});
-    const auto like = [](const Tensor& t) { return new_output(t, t.sym_sizes(), t.scalar_type()); };
+    const auto like = new_output_like;
     const Tensor dsink = new_output(q_, {heads_}, accumulator_of(q_));
     const auto new_dv = [&] {
       return v_is_k ? new_output(v_, {batch_, v_.sym_size(1), v_.sym_size(2), 0}, v_.scalar_type())
@@ -97,7 +96,7 @@ class AttentionCall {
     p_.dq = view_of(dq), p_.dk = view_of(dk), p_.dsink = view_of(sink_terms);
     if (!v_is_k) p_.dv = view_of(dv);
     Backend(q_)->attention(p_);
-    return {dq, dk, dv, sink_terms.sum(c10::IntArrayRef{0, 2})};
+    return {dq, dk, dv, p_.sink ? sink_terms.sum(c10::IntArrayRef{0, 2}) : dsink.zero_()};
   }
 
  private:
@@ -186,10 +185,12 @@ OutAndLse sparse_attention(const Tensor& q, const Tensor& k, const Tensor& v, co
 
 OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
                     const OptionalTensor& key_range, std::optional<bool> causal,
-                    const OptionalTensor& sink) {
+                    const OptionalTensor& sink, std::optional<int64_t> value_dim,
+                    const OptionalTensor& seqused_k) {
   const Checker check("attention", "q", q);
-  const auto mask = MaskArguments{{}, key_range}.with_causal(check, q, k, causal);
-  return attention_front(check, q, k, v, mask, sink, scale, {});
+  const auto mask = MaskArguments{.key_range = key_range, .seqused_k = seqused_k}.with_causal(
+      check, q, k, causal);
+  return attention_front(check, q, k, v, mask, sink, scale, value_dim);
 }
 
 }  // namespace
@@ -202,9 +203,11 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
                                               "int? value_dim=None, " FULMEN_RANGE_SCHEMA
                                               ", " FULMEN_BLOCK_SCHEMA ", " FULMEN_PAGE_SCHEMA +
                                               two);
-  define_front<attention>(
-      library,
-      "attention" + qkv + "*, float scale, " FULMEN_RANGE_SCHEMA ", Tensor? sink=None" + two);
+  define_front<attention>(library,
+                          "attention" + qkv +
+                              "*, float scale, " FULMEN_RANGE_SCHEMA
+                              ", Tensor? sink=None, int? value_dim=None, Tensor? seqused_k=None" +
+                              two);
 
   const std::string shared =
       qkv + FULMEN_PRIVATE_MASK_SCHEMA ", Tensor? sink, float scale, bool v_is_k";

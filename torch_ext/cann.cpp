@@ -1,15 +1,8 @@
 // dense_lightning_indexer_kl_loss_grad: CANN's layouts and options, turned into key ranges.
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
-
 #include "torch_ext/dispatch.h"
 #include "torch_ext/documents.h"
 #include "torch_ext/given_lse.h"
+#include "torch_ext/key_tables.h"
 
 namespace fulmen {
 namespace {
@@ -17,28 +10,16 @@ namespace {
 constexpr const char* kCannOp = "dense_lightning_indexer_kl_loss_grad";
 constexpr int64_t kMaxRatio = std::numeric_limits<int32_t>::max();
 
-// Where the sequences of one side begin and how long they are, one value each.
-struct Sequences {
-  Tensor start, length;
-};
-
-Sequences find_sequences(const Checker& check, const char* name, const OptionalTensor& cu_seqlens,
-                         const OptionalTensor& seqused, const Tensor& like, int64_t total) {
-  Sequences found;
-  if (cu_seqlens) {
-    const Tensor offsets = document_offsets(check, name, *cu_seqlens, total);
-    const int64_t first = offsets.is_cpu() ? offsets[0].item<int64_t>() : 0;
-    check.that(first == 0, name, " should start at 0, got ", first);
-    found = {offsets.slice(0, 0, -1), offsets.diff()};
-  } else {
-    const auto options = like.options().dtype(at::kLong);
-    found = {at::zeros({like.size(0)}, options), at::full({like.size(0)}, total, options)};
-  }
-  if (seqused) found.length = found.length.minimum(seqused->clamp_min(0));
-  return found;
+OptionalTensor sequence_offsets(const Checker& check, const char* name,
+                                const OptionalTensor& cu_seqlens, int64_t total) {
+  if (!cu_seqlens) return {};
+  const Tensor offsets = document_offsets(check, name, *cu_seqlens, total);
+  const int64_t first = offsets.is_cpu() ? view_of(offsets).row().integer(0) : 0;
+  check.that(first == 0, name, " should start at 0, got ", first);
+  return offsets;
 }
 
-// `target` is [B,Sq,columns], with B = 1 for packed sequences. Returns int64 [B,Sq,2].
+// `target` is [B,Sq,columns], with B = 1 for packed sequences. Returns int32 [B,Sq,2].
 Tensor ranges_kernel(const Tensor& target, SymInt keys, const OptionalTensor& cu_seqlens_q,
                      const OptionalTensor& cu_seqlens_k, const OptionalTensor& seqused_q,
                      const OptionalTensor& seqused_k, const OptionalTensor& cmp_residual_k,
@@ -65,36 +46,26 @@ Tensor ranges_kernel(const Tensor& target, SymInt keys, const OptionalTensor& cu
     check.shape(name, **tensor, "[B]", {count});
     check.integer(name, **tensor);
   }
-  const auto options = target.options().dtype(at::kLong);
-  const std::vector<SymInt> shape{target.sym_size(0), target.sym_size(1), 2};
-  if (target.is_meta() || count == 0) return at::zeros_symint(shape, options);
+  if (target.is_meta()) return new_key_ranges(target, target.sym_size(0), target.sym_size(1), {});
 
-  const int64_t queries = target.size(1);
-  const Sequences q =
-      find_sequences(check, "cu_seqlens_q", cu_seqlens_q, seqused_q, target, queries);
-  const Sequences k =
-      find_sequences(check, "cu_seqlens_k", cu_seqlens_k, seqused_k, target, keys.expect_int());
-  const int64_t longest = target.is_cpu() ? k.length.max().item<int64_t>() : 0;
+  KeyRangeParams p{.keys = keys.expect_int(), .causal = mask_mode == 3, .ratio = cmp_ratio};
+  check.that(p.keys >= 0 && p.keys <= INT32_MAX, "k should have fewer than 2^31 keys, got ",
+             p.keys);
+  check.that(count.expect_int() <= INT32_MAX, "there should be fewer than 2^31 sequences, got ",
+             count);
+  const auto q_offsets = sequence_offsets(check, "cu_seqlens_q", cu_seqlens_q, target.size(1));
+  const auto k_offsets = sequence_offsets(check, "cu_seqlens_k", cu_seqlens_k, p.keys);
+  p.cu_seqlens_q = view_of(q_offsets), p.cu_seqlens_k = view_of(k_offsets);
+  p.documents = cu_seqlens_q ? count.expect_int() : 0;
+  p.seqused_q = view_of(seqused_q), p.seqused_k = view_of(seqused_k);
+  p.offsets = view_of(cmp_residual_k), p.ends_align = true;
+  int64_t longest = 0;
+  for (int64_t i = 0; i < count && target.is_cpu(); ++i) {
+    longest = std::max(longest, p.document(i, {}, 0).keys.size());
+  }
   check.that(longest <= target.size(2), "attn_softmax_l1_norm should have a column for each of ",
              longest, " keys, got ", target.size(2));
-
-  const Tensor row = at::arange(queries, options).unsqueeze(0);
-  const Tensor sequence = cu_seqlens_q
-                              ? (at::searchsorted(q.start, row, false, true) - 1).clamp_min(0)
-                              : at::arange(target.size(0), options).unsqueeze(1);
-  const Tensor i = row - q.start.take(sequence);
-  const Tensor lq = q.length.take(sequence), lk = k.length.take(sequence);
-  Tensor visible = lk;
-  if (mask_mode == 3) {
-    // (Lk · r + x) // r is Lk + x // r, which cannot overflow once x is bounded.
-    Tensor ahead = i + 1 - lq;
-    constexpr int64_t kBound = int64_t{1} << 62;
-    if (cmp_residual_k)
-      ahead += cmp_residual_k->to(at::kLong).clamp(-kBound, kBound).take(sequence);
-    visible = (lk + ahead.div(cmp_ratio, "floor").clamp_max(0)).clamp_min(0);
-  }
-  const Tensor start = k.start.take(sequence).expand_as(i);
-  return at::stack({start, start + at::where(i.ge(0) & i.lt(lq), visible, 0)}, 2);
+  return new_key_ranges(target, target.sym_size(0), target.sym_size(1), p);
 }
 
 void check_layout(const Checker& check, bool packed, const Tensor& q, const Tensor& k,
@@ -167,7 +138,7 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       "Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, Tensor? seqused_k=None, "
       "Tensor? cmp_residual_k=None, Tensor? metadata=None, str layout_q='BSND', "
       "str layout_k='BSND', int mask_mode=0, int cmp_ratio=1) -> (Tensor, Tensor, Tensor, Tensor)");
-  define_composite<ranges_kernel>(
+  define_kernel<ranges_kernel>(
       library,
       "_cann_key_ranges(Tensor target, SymInt keys, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
       "Tensor? seqused_q, Tensor? seqused_k, Tensor? cmp_residual_k, int mask_mode, "

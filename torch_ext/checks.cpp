@@ -16,7 +16,7 @@ void Checker::shape(const char* name, const Tensor& tensor, const char* layout,
   bool matches = tensor.dim() == static_cast<int64_t>(sizes.size());
   for (int64_t d = 0; matches && d < tensor.dim(); ++d) {
     const auto& size = sizes.begin()[d];
-    matches = !size || tensor.sym_size(d).sym_eq(*size).expect_true(__FILE__, __LINE__);
+    matches = !size || same(tensor.sym_size(d), *size);
   }
   if (matches) return;
 

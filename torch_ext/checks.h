@@ -17,6 +17,16 @@ using GroupName = std::optional<std::string_view>;
 
 constexpr std::nullopt_t kAny = std::nullopt;
 
+// Of symbolic sizes it is checked when the graph runs, and pins neither.
+inline bool same(const SymInt& a, const SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
+inline bool is_one(const SymInt& size) {
+  return size.is_heap_allocated() ? TORCH_GUARD_OR_FALSE(size.sym_eq(1)) : size == 1;
+}
+
 class Checker {
  public:
   // `anchor` is the argument whose device all the others share.

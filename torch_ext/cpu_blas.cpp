@@ -4,17 +4,29 @@
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/baddbmm_cpu_dispatch.h>
 #include <ATen/ops/from_blob.h>
+#include <torch/library.h>
 
 #include <cmath>
 
 #include "csrc/cpu/kernels.h"
 #include "csrc/cpu/runtime.h"
+#include "torch_ext/tensors.h"
 
 namespace fulmen {
 namespace {
 
 // Multiply-adds for each thread: a few tenths of a second.
 constexpr double kWorkPerBlasCall = 0x1p33;
+
+// Whether BLAS serves it well, and within the contract.
+bool is_ordinary(const Product& p) {
+  constexpr int64_t kShortestSide = 128;
+  const bool sized = std::min({p.m, p.n, p.k}) >= kShortestSide && p.k <= kLongestBlasDepth;
+  const bool one_dtype = p.a.dtype == p.out.dtype && p.b.dtype == p.out.dtype &&
+                         (!p.input || p.input.dtype == p.out.dtype);
+  return sized && p.summed.empty() && p.batch.size() <= 1 && one_dtype && p.alpha != 0 &&
+         blas_layout(p.a, p.m, p.k) && blas_layout(p.b, p.k, p.n);
+}
 
 // The dtype as BLAS takes it, if BLAS is the one to take it.
 std::optional<at::ScalarType> blas_dtype(Dtype dtype) {
@@ -40,7 +52,7 @@ std::optional<at::ScalarType> blas_dtype(Dtype dtype) {
 }  // namespace
 
 bool run_on_cpu_blas(const Product& p) {
-  if (classify(p) != ProductKind::kOrdinary) return false;
+  if (!is_ordinary(p)) return false;
   const std::optional<at::ScalarType> dtype = blas_dtype(p.out.dtype);
   if (!dtype) return false;
   const Loop batch = p.batch.empty() ? Loop{1, {}} : p.batch[0];
@@ -86,6 +98,11 @@ bool run_on_cpu_blas(const Product& p) {
     }
   }
   return true;
+}
+
+TORCH_LIBRARY_FRAGMENT(fulmen, library) {
+  library.def("_uses_blas(ScalarType dtype) -> bool",
+              [](at::ScalarType dtype) { return blas_dtype(dtype_of(dtype)).has_value(); });
 }
 
 }  // namespace fulmen

@@ -4,7 +4,7 @@
 
 #include "torch_ext/backends.h"
 #include "torch_ext/dispatch.h"
-#include "torch_ext/project_tokens.h"
+#include "torch_ext/projection.h"
 
 namespace fulmen {
 namespace {
@@ -18,9 +18,10 @@ View with_heads_last(const Tensor& x) {
 
 // The new key goes into the last row of `index_keys`. The query sees every key, and `topk`,
 // `keep_first` and `keep_last` count blocks.
-Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const Tensor& norm_weight,
-                    const Tensor& norm_bias, const Tensor& ww, const OptionalTensor& w_bias,
-                    const Tensor& cos, const Tensor& sin, double eps, bool normalize_input,
+Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const OptionalTensor& wq,
+                    const Tensor& wk, const Tensor& norm_weight, const Tensor& norm_bias,
+                    const Tensor& ww, const OptionalTensor& w_bias, const OptionalTensor& cos,
+                    const OptionalTensor& sin, double eps, bool normalize_input, bool interleaved,
                     const Tensor& index_keys, const Tensor& q, const Tensor& k, const Tensor& v,
                     double scale, int64_t topk, int64_t block_size, int64_t keep_first,
                     int64_t keep_last) {
@@ -30,7 +31,8 @@ Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const T
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   check.shape("x", x, "[B,1,hidden]", {kAny, 1, kAny});
   const auto [index_q, index_k, w] =
-      project_tokens(x, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps, normalize_input);
+      project_tokens(x, q_input, wq, wk, norm_weight, norm_bias, ww, w_bias, cos, sin, eps,
+                     normalize_input, interleaved);
   const int64_t batch = x.size(0), index_dim = wk.size(0);
   check.shape("q", q, "[B,Ha,1,Da]", {batch, kAny, 1, kAny});
   check.shape("k", k, "[B,Hkv,Sk,Da]", {batch, kAny, kAny, q.size(3)});
@@ -54,7 +56,7 @@ Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const T
   const Tensor queries = index_q.to(q.scalar_type());
   const Tensor selected = new_output(q, {batch, 1, topk}, at::kInt);
   Mask mask{.batch = batch, .queries = 1, .keys = keys, .block_size = block_size};
-  const Operands index{ww.size(0), index_dim, view_of(queries), with_heads_last(index_keys),
+  const Operands index{w.size(2), index_dim, view_of(queries), with_heads_last(index_keys),
                        view_of(w)};
   const Backend backend(q);
   backend->indexer({mask, index}, TopkJob{topk, view_of(selected), keep_first, keep_last});
@@ -72,9 +74,12 @@ Tensor decode_token(const Tensor& x, const Tensor& wq, const Tensor& wk, const T
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  library.def("_decode_token(" FULMEN_PROJECTION_SCHEMA
-              ", Tensor(a!) index_keys, Tensor q, Tensor k, Tensor v, float scale, int topk, "
-              "int block_size, int keep_first, int keep_last) -> Tensor");
+  library.def(
+      "_decode_token(Tensor x, Tensor? q_input, Tensor? wq, Tensor wk, Tensor norm_weight, "
+      "Tensor norm_bias, Tensor ww, Tensor? w_bias, Tensor? cos, Tensor? sin, float eps, "
+      "bool normalize_input, bool interleaved, Tensor(a!) index_keys, Tensor q, Tensor k, Tensor "
+      "v, float scale, int topk, "
+      "int block_size, int keep_first, int keep_last) -> Tensor");
   library.impl("_decode_token", torch::dispatch(c10::DispatchKey::CPU, decode_token));
 }
 

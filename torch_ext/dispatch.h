@@ -1,6 +1,7 @@
 // What a public operator (a composite *front*) needs to call its private one, and to register both.
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -28,6 +29,13 @@ inline bool in_torch_func() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
 }
 
+// Whether a kernel may read its memory with nothing in between: no subclass, mode or transform
+// watches it, and no derivative is wanted.
+inline bool is_plain(const Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && !tensor.is_neg() && !tensor._is_zerotensor() &&
+         !has_derivative(tensor) && !in_torch_func();
+}
+
 // Calls the operator that `Kernel` implements through the dispatcher, so that autograd, vmap and
 // tracing see it.
 template <auto Kernel, class... Args>
@@ -49,6 +57,22 @@ void define(torch::Library& library, const std::string& schema,
   for (const auto key : keys) library.impl(name.c_str(), torch::dispatch(key, Function));
 }
 
+// Whether it is of a subclass with dispatch rules of its own. It refuses what no kernel can read.
+inline bool is_subclass(const Tensor& tensor) {
+  if (tensor.key_set().has(c10::DispatchKey::Python)) return true;
+  TORCH_CHECK(!tensor.is_nested(), "fulmen: tensors should be dense, got a nested one");
+  TORCH_CHECK(tensor.layout() == at::kStrided, "fulmen: tensors should be dense, got the layout ",
+              tensor.layout());
+  return false;
+}
+
+inline bool is_subclass(const OptionalTensor& tensor) { return tensor && is_subclass(*tensor); }
+
+template <class T>
+bool is_subclass(const T&) {
+  return false;
+}
+
 template <auto Front>
 struct Traceable;
 
@@ -56,7 +80,10 @@ template <class Result, class... Args, Result (*Front)(Args...)>
 struct Traceable<Front> {
   static Result call(Args... args) {
     using c10::impl::TorchDispatchModeTLS;
-    if (TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) prepare_to_trace();
+    if (TorchDispatchModeTLS::any_modes_set() || (is_subclass(args) || ...)) {
+      register_python_rules();
+      if (TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) prepare_to_trace();
+    }
     return Front(std::forward<Args>(args)...);
   }
 };

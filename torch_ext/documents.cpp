@@ -1,6 +1,6 @@
 #include "torch_ext/documents.h"
 
-#include "torch_ext/dispatch.h"
+#include "torch_ext/tensors.h"
 
 namespace fulmen {
 
@@ -12,36 +12,19 @@ void check_cu_seqlens(const Checker& check, const char* name, const Tensor& cu_s
 
 Tensor document_offsets(const Checker& check, const char* name, const Tensor& cu_seqlens,
                         int64_t total) {
-  const Tensor offsets = cu_seqlens.to(at::kLong).contiguous();
-  if (offsets.is_cpu()) {
-    const int64_t* values = offsets.const_data_ptr<int64_t>();
-    for (int64_t i = 0; i < offsets.numel(); ++i) {
-      check.that(values[i] >= 0 && values[i] <= total, name, " should lie in [0, ", total,
-                 "], got ", values[i], " at position ", i);
-      if (i == 0) continue;
-      check.that(values[i] >= values[i - 1], name, " should not decrease, got ", values[i],
-                 " after ", values[i - 1], " at position ", i);
-    }
+  if (!cu_seqlens.is_cpu()) return std::get<0>(cu_seqlens.to(at::kLong).clamp(0, total).cummax(0));
+  check.that(cu_seqlens.size(0) <= INT32_MAX, name, " should hold fewer than 2^31 offsets, got ",
+             cu_seqlens.size(0));
+  const Row offsets = view_of(cu_seqlens).row();
+  for (int64_t i = 0, count = cu_seqlens.size(0), before = 0; i < count; ++i) {
+    const int64_t own = offsets.integer(i);
+    check.that(own >= 0 && own <= total, name, " should lie in [0, ", total, "], got ", own,
+               " at position ", i);
+    check.that(own >= before, name, " should not decrease, got ", own, " after ", before,
+               " at position ", i);
+    before = own;
   }
-  return std::get<0>(offsets.clamp(0, total).cummax(0));
-}
-
-namespace {
-
-// For fulmen.key_ranges, which is Python: an operator can look at values inside a compiled graph.
-Tensor document_offsets_kernel(const Tensor& cu_seqlens, SymInt total, std::string_view name) {
-  const std::string argument(name);
-  const Checker check("key_ranges", argument.c_str(), cu_seqlens);
-  check_cu_seqlens(check, argument.c_str(), cu_seqlens);
-  if (cu_seqlens.is_meta()) return new_output(cu_seqlens, cu_seqlens.sym_sizes(), at::kLong);
-  return document_offsets(check, argument.c_str(), cu_seqlens, total.expect_int());
-}
-
-}  // namespace
-
-TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  define_composite<document_offsets_kernel>(
-      library, "_document_offsets(Tensor cu_seqlens, SymInt total, str name) -> Tensor");
+  return cu_seqlens;
 }
 
 }  // namespace fulmen

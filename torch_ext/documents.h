@@ -8,7 +8,7 @@ namespace fulmen {
 // Checks the shape and type of a cu_seqlens argument.
 void check_cu_seqlens(const Checker& check, const char* name, const Tensor& cu_seqlens);
 
-// int64 offsets that never decrease and lie in [0, total]. On the CPU, where looking is free,
+// Offsets that never decrease and lie in [0, total]. On the CPU, where looking is free,
 // values that need mending are an error instead.
 Tensor document_offsets(const Checker& check, const char* name, const Tensor& cu_seqlens,
                         int64_t total);

@@ -1,5 +1,7 @@
 #include "torch_ext/given_lse.h"
 
+#include "torch_ext/key_tables.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
@@ -101,7 +103,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> given_lse_backward(
   const bool listed = call.mask.indices || packed;
   const int64_t row_elements = listed ? gathered : masked;
   const int64_t step = clamp(block_elements / std::max<int64_t>(row_elements, 1), 1, queries);
-  Tensor chosen = mask.indices ? mask.listed_keys(q, keys) : mask.ranges(q, keys);
+  Tensor chosen = mask.indices ? listed_keys(mask, keys).to(at::kLong) : mask.ranges(q, keys);
   const Tensor key = at::arange(listed ? columns : keys, chosen.options());
   if (packed) {
     const Tensor own = chosen.narrow(2, 0, 1).clamp(0, keys) + key;

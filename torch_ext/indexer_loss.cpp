@@ -113,7 +113,7 @@ GradientTensors scale_saved(const Tensor& q, const Tensor& k, const Tensor& w, c
     check.floating(name, saved);
     check.that(saved.sym_numel().sym_eq(input.sym_numel()), name, " should have shape ",
                input.sym_sizes(), ", got ", saved.sym_sizes());
-    Tensor scaled = new_output(input, input.sym_sizes(), input.scalar_type());
+    Tensor scaled = new_output_like(input);
     if (scaled.is_meta()) return scaled;
     const Tensor flat = saved.reshape({-1});
     Backend(q)->scale({view_of(flat), view_of(grad), view_of(scaled.view({-1})), flat.numel()});

@@ -2,10 +2,9 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
 
 #include "torch_ext/documents.h"
+#include "torch_ext/key_tables.h"
 
 namespace fulmen {
 namespace {
@@ -73,16 +72,32 @@ void MaskArguments::check_pages(const Checker& check, const Tensor& q) {
 }
 
 Mask MaskArguments::checked(const Checker& check, const Tensor& q, const Tensor& k) {
-  const SymInt batch = q.sym_size(0), queries = q.sym_size(1), all_keys = keys(check, k);
+  const SymInt all_keys = keys(check, k);
+  // A symbolic size is checked when the graph runs.
+  if (indices && indices->dim() == 3) {
+    check.that(std::max(all_keys.maybe_as_int(), indices->sym_size(2).maybe_as_int()) <= 1 << 30,
+               "with indices, the keys and the slots should each be at most 2^30, got ", all_keys,
+               " and ", indices->sym_size(2));
+  }
+  Mask mask = checked(check, q, all_keys);
+  check_pages(check, q);
+  if (q.is_meta()) return {};
+  mask.seqused_k = view_of(seqused_k), mask.cu_seqlens_q = view_of(cu_seqlens_q);
+  if (page_table) {
+    mask.page_table = view_of(page_table), mask.sequences = page_table->size(0);
+    mask.pages = k.size(0), mask.page_size = std::max<int64_t>(k.size(1), 1);
+    if (mask.pages == 0) mask.keys = 0;
+  }
+  return mask;
+}
+
+Mask MaskArguments::checked(const Checker& check, const Tensor& q, const SymInt& all_keys) {
+  const SymInt batch = q.sym_size(0), queries = q.sym_size(1);
   check.that(block_size >= 1 && block_size <= INT32_MAX,
              "block_size should lie between 1 and 2^31 - 1, got ", block_size);
   if (indices) {
     check.shape("indices", *indices, "[B,Sq,K]", {batch, queries, kAny});
     check.integer("indices", *indices);
-    // A symbolic size is checked when the graph runs.
-    check.that(std::max(all_keys.maybe_as_int(), indices->sym_size(2).maybe_as_int()) <= 1 << 30,
-               "with indices, the keys and the slots should each be at most 2^30, got ", all_keys,
-               " and ", indices->sym_size(2));
     const double listed =
         std::max<double>(indices->sym_size(2).maybe_as_int().value_or(0), 1) * block_size;
     check.that(block_size == 1 ||
@@ -92,8 +107,13 @@ Mask MaskArguments::checked(const Checker& check, const Tensor& q, const Tensor&
   }
   if (key_range) {
     check.integer("key_range", *key_range);
+    // A dimension of size 1 is shared.
+    const auto or_one = [&](int64_t dim, const SymInt& size) {
+      return key_range->dim() == 3 && is_one(key_range->sym_size(dim)) ? 1 : size;
+    };
     key_range->dim() == 3
-        ? check.shape("key_range", *key_range, "[B,Sq,2]", {batch, queries, 2})
+        ? check.shape("key_range", *key_range, "[B,Sq,2]",
+                      {or_one(0, batch), or_one(1, queries), 2})
         : check.shape("key_range", *key_range, "[B,Sq,2] or [Sq,2]", {queries, 2});
   }
   if (block_start) {
@@ -101,21 +121,17 @@ Mask MaskArguments::checked(const Checker& check, const Tensor& q, const Tensor&
     block_start->dim() == 2 ? check.shape("block_start", *block_start, "[B,Sq]", {batch, queries})
                             : check.shape("block_start", *block_start, "[B,Sq] or [Sq]", {queries});
   }
-  check_pages(check, q);
   if (q.is_meta()) return {};
 
   Mask mask{q.size(0), q.size(1), all_keys.expect_int(), causal, view_of(key_range)};
   if (key_range && key_range->dim() == 2) {
     std::swap(mask.key_range.leading[0], mask.key_range.leading[1]);  // a batch stride of 0
   }
+  for (int d = 0; d < 2 && key_range && key_range->dim() == 3; ++d) {
+    if (key_range->size(d) == 1) mask.key_range.leading[d] = 0;
+  }
   if (indices) mask.indices = view_of(indices), mask.slots = indices->size(2) * block_size;
   mask.block_size = block_size, mask.block_start = view_of(block_start);
-  mask.seqused_k = view_of(seqused_k), mask.cu_seqlens_q = view_of(cu_seqlens_q);
-  if (page_table) {
-    mask.page_table = view_of(page_table), mask.sequences = page_table->size(0);
-    mask.pages = k.size(0), mask.page_size = std::max<int64_t>(k.size(1), 1);
-    if (mask.pages == 0) mask.keys = 0;
-  }
   return mask;
 }
 
@@ -131,17 +147,8 @@ Tensor MaskArguments::ranges(const Tensor& q, const SymInt& keys) const {
   return range.expand_symint({q.sym_size(0), queries, 2});
 }
 
-Tensor MaskArguments::listed_keys(const Tensor& q, const SymInt& keys) const {
-  const Tensor range = ranges(q, keys);
-  const Tensor blocks = indices->to(at::kLong).clamp(-1, (int64_t{1} << 62) / block_size);
-  Tensor key = (blocks.unsqueeze(3) * block_size + count_to(block_size, q)).flatten(2);
-  if (block_start)
-    key = key + block_start->to(at::kLong).clamp(keys - INT32_MAX, keys).unsqueeze(-1);
-  return at::where(key.ge(range.narrow(2, 0, 1)) & key.lt(range.narrow(2, 1, 1)), key, -1);
-}
-
 Tensor MaskArguments::seen_columns(const Tensor& q, const SymInt& keys) const {
-  if (indices) return listed_keys(q, keys).ge(0);
+  if (indices) return listed_keys(*this, keys).ge(0);
   const Tensor key = count_to(keys, q), range = ranges(q, keys);
   return key.ge(range.narrow(2, 0, 1)) & key.lt(range.narrow(2, 1, 1));
 }

@@ -34,10 +34,10 @@ struct MaskArguments {
 
   // For q [B,Sq,...]. On Meta it only checks. The result refers to this object's tensors.
   Mask checked(const Checker& check, const Tensor& q, const Tensor& k);
+  Mask checked(const Checker& check, const Tensor& q, const SymInt& all_keys);  // without pages
 
   // The mask as tensors, for code that is written in ATen operators. Not for pages.
-  Tensor ranges(const Tensor& q, const SymInt& keys) const;       // int64 [B,Sq,2], clamped
-  Tensor listed_keys(const Tensor& q, const SymInt& keys) const;  // int64 [B,Sq,slots]; -1 is empty
+  Tensor ranges(const Tensor& q, const SymInt& keys) const;        // int64 [B,Sq,2], clamped
   Tensor seen_columns(const Tensor& q, const SymInt& keys) const;  // bool [B,Sq,slots] or [B,Sq,Sk]
   SymInt slots() const { return indices->sym_size(2) * block_size; }
 

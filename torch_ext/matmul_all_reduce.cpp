@@ -34,7 +34,7 @@ c10::SymDimVector check_all_reduce(const Checker& check, const Tensor& x1, const
   if (residual) {
     bool fits = residual->dim() == x1.dim();
     for (int64_t d = 0; fits && d < x1.dim(); ++d) {
-      fits = residual->sym_size(d).sym_eq(shape[d]).expect_true(__FILE__, __LINE__);
+      fits = same(residual->sym_size(d), shape[d]);
     }
     check.that(fits, "residual should have shape [...,N] = ", c10::SymIntArrayRef(shape), ", got ",
                residual->sym_sizes());
@@ -53,6 +53,10 @@ Tensor all_reduce_kernel(const Tensor& x1, const Tensor& x2, const OptionalTenso
   const Group group(check, "group", group_name);
   if (out.numel() == 0) return out;  // on every rank, as they share the result's shape
 
+  if (group.size() == 1 && !(bias && residual)) {  // there is nothing to overlap, or to sum
+    multiply_into(check, out, x1, x2, bias ? bias : residual, 1, 1);
+    return out;
+  }
   const int64_t columns = out.size(-1), rows = out.numel() / columns;
   const Tensor left = x1.reshape({rows, x1.size(-1)}), result = out.view({rows, columns});
   const OptionalTensor added = residual ? residual->reshape({rows, columns}) : OptionalTensor();

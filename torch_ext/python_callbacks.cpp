@@ -21,6 +21,8 @@ c10::IValue call_python(const char* name) {
 
 void cpu::run_signal_handlers() { call_python("fulmen_python::run_signal_handlers"); }
 
+void register_python_rules() { call_python("fulmen_python::register_rules"); }
+
 void prepare_to_trace() {
   TORCH_CHECK(!call_python("fulmen_python::prepare_to_trace").isNone(),
               "fulmen: to compile, export or trace these operators, import fulmen first");

@@ -9,6 +9,9 @@ namespace fulmen {
 // Empty before init_process_group.
 std::string default_group_name();
 
+// Those for DTensor and FlopCounterMode, which wait until one may be in use.
+void register_python_rules();
+
 // Gives the compiler's caches this build's identity. Without the Python package nothing can, nor
 // tell it which operators communicate, so then it raises.
 void prepare_to_trace();

@@ -11,7 +11,7 @@ Tensor quantize_kernel(const Tensor& x, std::string_view format) {
              "'");
   check.that(x.dim() > 0, "x should have at least one dimension, got a scalar");
   check.floating("x", x);
-  Tensor rounded = new_output(x, x.sym_sizes(), x.scalar_type());
+  Tensor rounded = new_output_like(x);
   if (x.is_meta() || x.numel() == 0) return rounded;
   const Tensor rows = x.reshape({-1, x.size(-1)});
   Backend(x)->quantize({view_of(rows), view_of(rounded.view(rows.sizes())), rows.size(0),

@@ -56,12 +56,21 @@ Tensor feeds_repeat(const Tensor& feeds, const Tensor& counts, SymInt size) {
   return call<repeat_kernel>("fulmen::_feeds_repeat", feeds, counts, std::move(size));
 }
 
+// Such as the counts' sum. Reading it waits for its device.
+Tensor repeat_to_tensor(const Tensor& feeds, const Tensor& counts, const Tensor& size) {
+  Checker("feeds_repeat", "output_feeds_size", size).integer("output_feeds_size", size);
+  return feeds_repeat(feeds, counts, size.item().toSymInt());
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   const std::string signature =
       "(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor";
   define_front<feeds_repeat>(library, "feeds_repeat" + signature);
+  define_front<repeat_to_tensor>(library,
+                                 "feeds_repeat.Tensor(Tensor feeds, Tensor feeds_repeat_times, "
+                                 "Tensor output_feeds_size) -> Tensor");
   define_kernel<repeat_kernel>(library, "_feeds_repeat" + signature);
   define_kernel<repeat_backward>(
       library, "_feeds_repeat_backward(Tensor grad, Tensor feeds_repeat_times) -> Tensor");

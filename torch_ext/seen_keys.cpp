@@ -5,13 +5,15 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/where.h>
 
+#include "torch_ext/key_tables.h"
+
 namespace fulmen {
 
 SeenKeys::SeenKeys(const MaskArguments& whole, const Mask& checked, const Tensor& q)
     : mask(whole), kept_{0, checked.keys}, dtype_(q.scalar_type()) {
   const int64_t keys = checked.keys;
   if (whole.indices && checked.queries * checked.slots < keys) {
-    const Tensor listed = whole.listed_keys(q, keys);
+    const Tensor listed = listed_keys(whole, keys).to(at::kLong);
     gathered_ = listed.flatten(1).clamp_min(0);
     const Tensor places = at::arange(gathered_.size(1), listed.options());
     mask = {at::where(listed.ge(0), places.view(listed.sizes().slice(1)), -1)};

@@ -1,5 +1,6 @@
 #include "torch_ext/tensors.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 
 #include "csrc/cpu/runtime.h"
@@ -7,6 +8,7 @@
 namespace fulmen {
 
 bool follows_autocast(const Tensor& tensor) {
+  if (c10::impl::tls_is_dispatch_keyset_excluded(c10::autocast_dispatch_keyset)) return false;
   const c10::DeviceType device = tensor.device().type();
   return at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device) &&
          tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
@@ -25,13 +27,16 @@ Tensor autocast_fp32(const Tensor& tensor) {
 }
 
 Tensor new_output(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
-  Tensor output = at::empty_symint(sizes, like.options().dtype(dtype));
-  if (output.is_cpu()) cpu::advise_huge_pages(output.data_ptr(), output.nbytes());
+  // Deterministic mode fills what at::empty returns.
+  if (!like.is_cpu() || at::globalContext().deterministicAlgorithms())
+    return at::empty_symint(sizes, like.options().dtype(dtype));
+  Tensor output = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+  cpu::advise_huge_pages(output.data_ptr(), output.nbytes());
   return output;
 }
 
-Dtype dtype_of(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+Dtype dtype_of(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kHalf:
       return Dtype::kFloat16;
     case at::kBFloat16:
@@ -45,7 +50,7 @@ Dtype dtype_of(const Tensor& tensor) {
     case at::kLong:
       return Dtype::kInt64;
     default:
-      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", tensor.scalar_type());
+      TORCH_INTERNAL_ASSERT(false, "unchecked dtype ", dtype);
   }
 }
 

@@ -36,8 +36,9 @@ def key_ranges(draw: Draw) -> Call:
         rivals: dict[str, Function] = {"own": from_offsets}
         return Call(label, (offsets,), lambda x: fulmen.key_ranges(length, cu_seqlens_q=x), rivals)
     positions = (torch.arange(length) - from_offsets(offsets)[:, 0]).repeat(draw.size(1, 8), 1)
-    rivals = {"own": from_positions}
-    return Call(label, (positions,), lambda x: fulmen.key_ranges(position_ids=x), rivals)
+    return Call(
+        label, (positions,), lambda x: fulmen.key_ranges(position_ids=x), {"own": from_positions}
+    )
 
 
 def block_keys(draw: Draw) -> Call:

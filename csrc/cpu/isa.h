@@ -19,7 +19,10 @@ _Pragma(FULMEN_STRING(GCC target(FULMEN_TARGET)))
 
 #include "csrc/cpu/attention/driver.h"
 #include "csrc/cpu/indexer/jobs.h"
+#include "csrc/cpu/key_tables.h"
 #include "csrc/cpu/matmul/driver.h"
+#include "csrc/cpu/merge.h"
+#include "csrc/cpu/projection.h"
 #include "csrc/cpu/quantize.h"
 #include "csrc/cpu/repeat.h"
 #include "csrc/cpu/scale.h"
@@ -31,5 +34,5 @@ _Pragma(FULMEN_STRING(GCC target(FULMEN_TARGET)))
     // clang-format off
 const fulmen::Kernels fulmen::cpu::FULMEN_ISA::kKernels = {
     FULMEN_STRING(FULMEN_ISA), indexer, scale, attention, product, repeat, repeat_backward,
-    quantize};
+    quantize, merge, finish_projection, key_ranges, block_keys};
 // clang-format on

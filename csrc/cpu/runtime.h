@@ -13,9 +13,31 @@ namespace fulmen::cpu {
 
 int thread_count();
 
+// While it lives, a call of so few cycles stays on this thread: waking others would take longer.
+class SerialIfSmall {
+ public:
+  explicit SerialIfSmall(double cycles);
+  ~SerialIfSmall();
+
+ private:
+  bool before_;
+};
+
 // Runs body(task, thread) for each task, on whichever thread is free. A result must therefore
 // never depend on `thread`, which only picks scratch memory. Ctrl-C is checked between tasks.
 void run_tasks(int64_t tasks, c10::function_ref<void(int64_t, int)> body);
+
+// The same for tasks that may be tiny. Neighbours go to one thread, as they are in memory too.
+template <class Body>
+void run_tasks_in_runs(int64_t tasks, Body body) {
+  const int64_t run = clamp(tasks / (16 * thread_count()), 1, 64);
+  run_tasks(ceil_div(tasks, run), [&](int64_t number, int thread) {
+    for (int64_t task = number * run; task < tasks && task < (number + 1) * run; ++task) {
+      if (task % 8 == 7) check_interrupt();
+      body(task, thread);
+    }
+  });
+}
 
 // The same, for tasks that may wait for earlier ones: none starts before those have.
 void run_tasks_in_order(int64_t tasks, c10::function_ref<void(int64_t, int)> body);

@@ -13,8 +13,13 @@ void product(const Product& product);
 void repeat(const RepeatParams& params);
 void repeat_backward(const RepeatParams& params);
 void quantize(const QuantizeParams& params);
+void merge(const MergeParams& params);
+void finish_projection(const ProjectionParams& params);
+void key_ranges(const KeyRangeParams& params);
+void block_keys(const BlockKeyParams& params);
 
-inline constexpr Kernels kKernels = {"cuda",  indexer, scale,           attention,
-                                     product, repeat,  repeat_backward, quantize};
+inline constexpr Kernels kKernels = {
+    "cuda",          indexer,  scale, attention,         product,    repeat,
+    repeat_backward, quantize, merge, finish_projection, key_ranges, block_keys};
 
 }  // namespace fulmen::cuda

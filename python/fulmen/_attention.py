@@ -59,13 +59,23 @@ def attention(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     sink: Tensor | None = None,
+    value_dim: int | None = None,
+    seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """sparse_attention over every key that a query sees: its `key_range`, or the `causal` ones.
 
     Time follows the visible pairs, and memory is linear in the length.
     """
     return ops.attention.default(
-        q, k, v, scale=scale, key_range=key_range, causal=causal, sink=sink
+        q,
+        k,
+        v,
+        scale=scale,
+        key_range=key_range,
+        causal=causal,
+        sink=sink,
+        value_dim=value_dim,
+        seqused_k=seqused_k,
     )
 
 

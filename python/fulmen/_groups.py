@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
 
 Group: TypeAlias = dist.ProcessGroup | DeviceMesh | str | None
 _functional = torch.ops._c10d_functional
@@ -46,8 +45,10 @@ def all_reduced(x: Tensor, group: str | None, op: str = "sum") -> Tensor:
 
 def replicated_like(x: Tensor, constant: Tensor) -> Tensor:
     """A DTensor takes no plain tensor beside it."""
-    if not isinstance(x, DTensor) or isinstance(constant, DTensor):
+    if not hasattr(x, "device_mesh") or hasattr(constant, "device_mesh"):
         return constant
+    from torch.distributed.tensor import DTensor, Replicate  # it is slow to import
+
     return DTensor.from_local(constant, x.device_mesh, [Replicate()] * x.device_mesh.ndim)
 
 

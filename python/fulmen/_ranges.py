@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ._groups import replicated_like
 from ._library import ops
-from ._packing import document_bounds
 
 INT32_MAX = 2**31 - 1
+FAR = 2**62 - 1  # a query_offset beyond it changes nothing
 SPARE_SLOTS = 1 << 16  # that a selection may have beyond the number of keys
 
 
@@ -50,12 +50,13 @@ def key_ranges(
     if position_ids is not None or document_ids is not None:
         others = (cu_seqlens_q, cu_seqlens_k, seqlen_k, query_offset)
         ids = _checked_ids(position_ids, document_ids, seqlen_q, others)
-        bounds = document_bounds(position_ids, document_ids)
-        return _ranges_in_rows(*bounds, ids >= 0, causal, window, compress_ratio).to(device)
+        rows = ids if ids.dim() == 2 else ids[None]
+        rows = rows if rows.dtype in (torch.int32, torch.int64) else rows.long()
+        rest = causal, window, compress_ratio, None, None, None, None
+        ranges = ops._key_ranges.default(rows, position_ids is not None, rows.shape[1], None, *rest)
+        return _moved(ranges if ids.dim() == 2 else ranges[0], device)
     if seqlen_q is None:
         raise TypeError("fulmen.key_ranges: seqlen_q, position_ids or document_ids should be given")
-    if cu_seqlens_k is not None and cu_seqlens_q is None:
-        raise ValueError("fulmen.key_ranges: cu_seqlens_k should come with cu_seqlens_q, got None")
     offset_is_unknown = causal and compress_ratio > 1 and query_offset is None
     if offset_is_unknown and seqlen_k is not None and seqlen_k > seqlen_q // compress_ratio:
         raise ValueError(
@@ -63,27 +64,21 @@ def key_ranges(
             f"{compress_ratio} cannot have produced {seqlen_k} keys, got None"
         )
 
-    if device is None:
-        given = [t for t in (cu_seqlens_q, query_offset) if isinstance(t, Tensor)]
-        device = given[0].device if given else None
-    row = torch.arange(seqlen_q, device=device)
-    q_offsets, k_offsets = _offsets(
-        seqlen_q, seqlen_k, cu_seqlens_q, cu_seqlens_k, compress_ratio, row.device
-    )
-    documents = q_offsets.shape[0] - 1
-    if documents == 0:
-        return row.new_zeros((seqlen_q, 2), dtype=torch.int32)
-
-    document = (torch.searchsorted(q_offsets, row, right=True) - 1).clamp(0, documents - 1)
-    i, first_key = row - q_offsets[document], k_offsets[document]
-    lq, lk = q_offsets.diff()[document], k_offsets.diff()[document]
-    count = lk
-    if causal:
-        offset: Tensor | int = lk - lq if compress_ratio == 1 else 0
-        if query_offset is not None:
-            offset = _per_document(query_offset, documents, row.device)[document]
-        count = ((offset + i + 1) // compress_ratio).clamp_min(0).minimum(lk)
-    return _last_keys(first_key, torch.where((i >= 0) & (i < lq), count, 0), window)
+    # The table is built where the offsets are, so that on the CPU they are checked.
+    like = query_offset if cu_seqlens_q is None else cu_seqlens_q
+    like = like if isinstance(like, Tensor) else torch.empty(0, device=device)
+    offset, offsets = None, None
+    if isinstance(query_offset, int | torch.SymInt):
+        offset = (
+            query_offset if torch.compiler.is_compiling() else min(max(query_offset, -FAR), FAR)
+        )
+    elif query_offset is not None:
+        documents = 1 if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
+        offsets = _per_document(query_offset, documents, like.device)
+    packing = cu_seqlens_q, None if cu_seqlens_k is None else _moved(cu_seqlens_k, like.device)
+    options = causal, window, compress_ratio, offset, offsets
+    ranges = ops._key_ranges.default(like, None, seqlen_q, seqlen_k, *options, *packing)
+    return _moved(ranges[0], device)
 
 
 def _checked_ids(
@@ -111,36 +106,28 @@ def _checked_ids(
     return ids
 
 
-def _ranges_in_rows(
-    start: Tensor, end: Tensor, is_real: Tensor, causal: bool, window: int | None, ratio: int
-) -> Tensor:
-    token, keys = torch.arange(start.shape[-1], device=start.device), (end - start) // ratio
-    first_key = keys.where(token == start, 0).cumsum(-1) - keys
-    count = (token - start + 1) // ratio if causal else keys
-    return _last_keys(first_key, count.where(is_real, 0), window)
-
-
-def _last_keys(first_key: Tensor, count: Tensor, window: int | None) -> Tensor:
-    start = first_key if window is None else first_key + (count - window).clamp_min(0)
-    return torch.stack([start, first_key + count], dim=-1).to(torch.int32)
-
-
 def stated_ranges(
     who: str, q: Tensor, keys: int, key_range: Tensor | None, causal: bool | None = None
 ) -> Tensor:
     """The ranges that an operator would give q [B,Sq,...], under the same rules."""
+    _check_mask(who, q, keys, key_range, causal)
+    if key_range is not None:
+        return key_range
+    return key_ranges(q.shape[1], keys, causal=causal is not False, device=q.device)
+
+
+def _check_mask(
+    who: str, q: Tensor, keys: int, key_range: Tensor | None, causal: bool | None
+) -> None:
     if key_range is not None and causal is not None:
         raise ValueError(
             f"fulmen.{who}: only one of key_range and causal should be given, got both"
         )
-    if key_range is not None:
-        return key_range
-    if causal is None and q.shape[1] > keys:
+    if key_range is None and causal is None and q.shape[1] > keys:
         raise ValueError(
             f"fulmen.{who}: key_range or causal should be given for {q.shape[1]} queries on "
             f"{keys} keys, as the causal default would leave the first queries without a key"
         )
-    return key_ranges(q.shape[1], keys, causal=causal is not False, device=q.device)
 
 
 def explicit_ranges(key_range: Tensor | None, q: Tensor, keys: int) -> Tensor:
@@ -162,42 +149,12 @@ def block_keys(
 
     Block b is the keys from `block_start` ([Sq] or [B,Sq]; default 0) + b · block_size on.
     """
-    problem = None
     if blocks.dim() != 3 or blocks.dtype not in (torch.int32, torch.int64):
-        problem = f"blocks should be int32 or int64 [B,Sq,K], got {blocks.dtype} {[*blocks.shape]}"
-    elif block_size < 1 or seqlen_k < 0 or seqlen_k > INT32_MAX:
-        problem = f"expected block_size >= 1 and 0 <= seqlen_k < 2^31, got {block_size}, {seqlen_k}"
-    elif max(blocks.shape[2], 1) * block_size > seqlen_k + SPARE_SLOTS:
-        problem = (
-            f"K·block_size should be at most {SPARE_SLOTS} more than the {seqlen_k} keys, "
-            f"got {blocks.shape[2]}·{block_size}"
-        )
-    elif key_range is not None and key_range.shape not in (
-        (blocks.shape[1], 2),
-        (*blocks.shape[:2], 2),
-    ):
-        problem = f"key_range should have shape [Sq,2] or [B,Sq,2], got {[*key_range.shape]}"
-    elif block_start is not None and (
-        block_start.is_floating_point()
-        or block_start.shape not in (blocks.shape[1:2], blocks.shape[:2])
-    ):
-        got = f"{block_start.dtype} {[*block_start.shape]}"
-        problem = f"block_start should be integers [Sq] or [B,Sq], got {got}"
-    if problem:
-        raise ValueError(f"fulmen.block_keys: {problem}")
-    key_range = replicated_like(
-        blocks, stated_ranges("block_keys", blocks, seqlen_k, key_range, causal)
-    )
-    start, end = key_range.long().clamp(0, seqlen_k)[..., None, :].unbind(-1)
-    first = blocks.long().clamp(-1, 2**62 // block_size) * block_size
-    if block_start is not None:
-        origin = replicated_like(blocks, block_start).long().clamp(seqlen_k - INT32_MAX, seqlen_k)
-        first = torch.where(blocks < 0, seqlen_k, first + origin[..., None])
-    # Only the last steps have the result's size, and they are in int32.
-    low, high = ((bound - first).clamp(0, block_size).int()[..., None] for bound in (start, end))
-    offset = replicated_like(blocks, torch.arange(block_size, device=blocks.device).int())
-    keys = first.int()[..., None] + offset
-    return keys.masked_fill_((offset < low) | (offset >= high), -1).flatten(2)
+        got = f"{blocks.dtype} {[*blocks.shape]}"
+        raise ValueError(f"fulmen.block_keys: blocks should be int32 or int64 [B,Sq,K], got {got}")
+    _check_mask("block_keys", blocks, seqlen_k, key_range, causal)
+    is_causal = key_range is None and causal is not False
+    return ops._block_keys.default(blocks, block_size, seqlen_k, key_range, is_causal, block_start)
 
 
 def count_nonempty_rows(
@@ -211,6 +168,8 @@ def count_nonempty_rows(
     row_weight: Tensor | None = None,
 ) -> Tensor:
     """What a "mean" loss divides by, on q's device."""
+    if indices is None and key_range is None and causal is None and row_weight is None:
+        return torch.full((), q.shape[0] * q.shape[1], device=q.device)  # or the loss refuses
     if key_range is None:
         causal = indices is None if causal is None else causal
         key_range = key_ranges(q.shape[1], keys, causal=causal, device=q.device)
@@ -243,53 +202,19 @@ def _check_size(name: str, value: int | None, lowest: int) -> None:
         raise ValueError(f"fulmen.key_ranges: {name} should lie in [{lowest}, 2^31), got {value}")
 
 
-def _offsets(
-    seqlen_q: int,
-    seqlen_k: int | None,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    ratio: int,
-    device: torch.device,
-) -> tuple[Tensor, Tensor]:
-    """Where each document's queries and keys begin, and where the last one's end."""
-    if cu_seqlens_q is None:
-        ends = torch.arange(2, device=device)
-        return ends * seqlen_q, ends * (seqlen_q // ratio if seqlen_k is None else seqlen_k)
-
-    q_offsets = ops._document_offsets(cu_seqlens_q, seqlen_q, "cu_seqlens_q")
-    key_limit = INT32_MAX if seqlen_k is None else seqlen_k
-    if cu_seqlens_k is None:
-        lengths = q_offsets.diff(prepend=q_offsets.new_zeros(1))
-        k_offsets = (lengths // ratio).cumsum(0)
-        name = "cu_seqlens_k (derived from cu_seqlens_q)"
-    else:
-        k_offsets, name = cu_seqlens_k, "cu_seqlens_k"
-        if k_offsets.shape != q_offsets.shape:
-            raise ValueError(
-                f"fulmen.key_ranges: cu_seqlens_k should have cu_seqlens_q's shape, "
-                f"{list(q_offsets.shape)}, got {list(k_offsets.shape)}"
-            )
-    k_offsets = ops._document_offsets(k_offsets, key_limit, name)
-    return _move(q_offsets, device), _move(k_offsets, device)
+def _moved(tensor: Tensor, device: torch.device | str | None) -> Tensor:
+    return tensor if device is None else tensor.to(device, non_blocking=tensor.is_cpu)
 
 
-def _move(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.to(device, non_blocking=tensor.is_cpu)
-
-
-def _per_document(
-    offset: int | Sequence[int] | Tensor, documents: int, device: torch.device
-) -> Tensor:
+def _per_document(offset: Sequence[int] | Tensor, documents: int, device: torch.device) -> Tensor:
     # Filling, unlike a copy from the host, can be captured in a CUDA graph.
-    if isinstance(offset, int | torch.SymInt):
-        values = torch.full((), offset, dtype=torch.int64, device=device)
-    elif isinstance(offset, Sequence) and len(offset) > 0:
+    if isinstance(offset, Sequence) and len(offset) > 0:
         values = torch.stack([torch.full((), each, device=device) for each in offset])
     else:
-        values = _move(torch.as_tensor(offset), device)
+        values = _moved(torch.as_tensor(offset), device)
     if values.is_floating_point() or (values.dim() > 0 and values.shape != (documents,)):
         raise ValueError(
             f"fulmen.key_ranges: query_offset should be one integer or {documents}, "
             f"got {values.dtype} of shape {list(values.shape)}"
         )
-    return values.long().clamp(-(2**62), 2**62).expand(documents)
+    return values.long().expand(documents)

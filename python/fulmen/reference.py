@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ._groups import Group, all_reduced, name_of
-from ._ranges import block_keys
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -48,7 +47,11 @@ def _tokens(
     """Listed blocks as their keys."""
     if indices is None or (block_size == 1 and block_start is None):
         return indices
-    return block_keys(indices, block_size, keys, causal=False, block_start=block_start)
+    start = (
+        0 if block_start is None else block_start.long().clamp(keys - 2**31 + 1, keys)[..., None]
+    )
+    first = torch.where(indices < 0, keys, indices.long().clamp(0, 2**31) * block_size + start)
+    return (first[..., None] + torch.arange(block_size, device=indices.device)).flatten(2)
 
 
 def _sequences(
@@ -356,9 +359,16 @@ def attention(
     key_range: Tensor | None = None,
     causal: bool | None = None,
     sink: Tensor | None = None,
+    value_dim: int | None = None,
+    seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    p, lse = _softmax(scale * _products(q, k, None), _seen(q, k, None, key_range, causal), sink)
-    return torch.einsum("bths,bshd->bthd", p.to(v.dtype), _for_each_head(v, q)), lse
+    seen = _seen(q, k, None, key_range, causal)
+    if seqused_k is not None:
+        is_causal = key_range is None and causal is not False
+        seen = _sequences(q, k, None, seqused_k, None, key_range, is_causal)[1].view(seen.shape)
+    p, lse = _softmax(scale * _products(q, k, None), seen, sink)
+    values = _for_each_head(v[..., :value_dim], q)
+    return torch.einsum("bths,bshd->bthd", p.to(v.dtype), values), lse
 
 
 def sparse_attention(

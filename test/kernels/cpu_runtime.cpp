@@ -6,6 +6,9 @@ namespace fulmen::cpu {
 
 int thread_count() { return 7; }
 
+SerialIfSmall::SerialIfSmall(double) : before_(false) {}
+SerialIfSmall::~SerialIfSmall() = default;
+
 void check_interrupt() {}
 
 // Backwards, so that a task which needs an earlier one's result fails.

@@ -13,7 +13,10 @@ namespace fulmen::test {
 Array::Array(Dtype dtype, std::vector<int64_t> sizes)
     : dtype_(dtype),
       sizes_(std::move(sizes)),
-      memory_(emulator::allocate_guarded(size() * size_of(dtype))) {}
+      strides_(sizes_.size(), 1),
+      memory_(emulator::allocate_guarded(size() * size_of(dtype))) {
+  for (size_t d = sizes_.size(); d-- > 1;) strides_[d - 1] = strides_[d] * sizes_[d];
+}
 
 int64_t Array::size() const {
   return std::accumulate(sizes_.begin(), sizes_.end(), int64_t{1}, std::multiplies<>());
@@ -41,15 +44,12 @@ double Array::get(int64_t i) const {
 }
 
 Strided Array::strided() const {
-  std::vector<int64_t> strides(sizes_.size(), 1);
-  for (size_t d = sizes_.size(); d-- > 1;) strides[d - 1] = strides[d] * sizes_[d];
-  return {data(), dtype_, sizes_, strides};
+  return {data(), dtype_, sizes_.data(), strides_.data(), std::ssize(sizes_)};
 }
 
 View Array::view() const {
   View view{data(), dtype_, {}, 1};
-  const std::vector<int64_t> strides = strided().strides;
-  for (size_t d = 0; d + 1 < strides.size(); ++d) view.leading[d] = strides[d];
+  for (size_t d = 0; d + 1 < strides_.size(); ++d) view.leading[d] = strides_[d];
   return view;
 }
 
@@ -94,8 +94,9 @@ void expect_close(const char* name, const Array& actual, const Array& exact, Dty
                        : precision == Dtype::kFloat64 ? 1e-12
                                                       : 0;
   const Values a = values_of(actual), e = values_of(exact);
-  const std::vector<int64_t> sizes = exact.strided().sizes;
-  const int64_t width = sizes.empty() ? 1 : sizes.back(), wrong = first_wrong(a, e, width, share);
+  const Strided shape = exact.strided();
+  const int64_t width = shape.rank == 0 ? 1 : shape.sizes[shape.rank - 1],
+                wrong = first_wrong(a, e, width, share);
   ASSERT_EQ(wrong, -1) << name << " is " << a[wrong] << " there, not " << e[wrong];
 
   // The comparison must be one that can fail.

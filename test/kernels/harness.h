@@ -26,11 +26,11 @@ class Array {
   int64_t size() const;
   char* data() const { return static_cast<char*>(memory_.get()); }
   View view() const;
-  Strided strided() const;
+  Strided strided() const;  // refers to this object
 
  private:
   Dtype dtype_;
-  std::vector<int64_t> sizes_;
+  std::vector<int64_t> sizes_, strides_;
   std::shared_ptr<void> memory_;
 };
 

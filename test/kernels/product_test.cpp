@@ -14,8 +14,10 @@ struct Shape {
 // [batch][rows][columns], stored by rows or by columns.
 struct Operand {
   Operand(Dtype dtype, int64_t batch, int64_t rows, int64_t columns, bool by_columns)
-      : array(dtype, {batch, rows, columns}), strided(array.randomise(-2, 2, 1).strided()) {
-    if (by_columns) strided.strides = {rows * columns, 1, rows};
+      : array(dtype, {batch, rows, columns}),
+        strided(array.randomise(-2, 2, 1).strided()),
+        transposed_strides{rows * columns, 1, rows} {
+    if (by_columns) strided.strides = transposed_strides;
   }
 
   double at(int64_t entry, int64_t row, int64_t column) const {
@@ -25,6 +27,7 @@ struct Operand {
 
   Array array;
   Strided strided;
+  int64_t transposed_strides[3];
 };
 
 // Bit 0 of `layout` stores a by columns, and bit 1 b. Of a large result it checks a sample.

@@ -188,6 +188,57 @@ def test_passes_that_train_nothing_are_left_out():
     assert [int(rows) for rows in losses.rows] == [80, 80]
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("part", ["model", "wrapper", "blocks"])
+def test_a_compiled_validation_pass_trains_nothing(part, reentrant):
+    def gradients(model, call):
+        with collect_losses(model) as losses:
+            with torch.no_grad():
+                call(30 * inputs()[:1])
+            call(inputs())
+        losses.mean().backward()
+        return [p.grad for name, p in model.named_parameters() if "indexer" in name]
+
+    torch.compiler.reset()
+    eager, model = (Model("sparse", frozen=False, reentrant=reentrant) for _ in range(2))
+    options = {"fullgraph": True, "backend": "aot_eager"}
+    for module in {"model": [model], "wrapper": [], "blocks": model.blocks}[part]:
+        module.compile(**options)
+    call = torch.compile(model, **options) if part == "wrapper" else model
+    assert_close(gradients(model, call), gradients(eager, eager))
+
+
+def test_a_compiled_block_without_gradients_outside_the_model_is_refused():
+    torch.compiler.reset()
+    model = Model("sparse", frozen=False)
+    model.blocks[0].compile(fullgraph=True, backend="eager")
+    with collect_losses(model), torch.no_grad(), pytest.raises(RuntimeError, match="model itself"):
+        model.blocks[0](inputs())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("part", ["blocks", "root"])
+def test_fsdp_with_a_loss_that_is_kept_as_an_attribute(group, part):
+    def forward(block, x):
+        result = block.attend(x)
+        block.loss = result.loss
+        return x + result.out.flatten(2)
+
+    model, mesh = Model("sparse", frozen=True), DeviceMesh.from_group(group, "cpu")
+    for block in model.blocks:
+        block.forward = partial(forward, block)
+        if part == "blocks":
+            fully_shard(block, mesh=mesh)
+    optimizer = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), 0.3, weight_decay=0.1)
+    for _ in range(3):
+        model(inputs().chunk(2)[group.rank()])
+        sum(block.loss / 2 for block in model.blocks).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(weights(model), expected("sparse", frozen=True))
+
+
 def test_rounds_on_the_module_inside_a_compiled_wrapper_share_a_graph():
     torch.compiler.reset()
     model = Model("sparse", frozen=False)

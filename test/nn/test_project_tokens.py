@@ -1,60 +1,83 @@
-"""The fused projection gives what the indexer's modules give, or declines."""
-
 import pytest
 import torch
-from fulmen.nn import LightningIndexer
-from fulmen.nn._projection import project_tokens
-from fulmen.nn._rotation import angles_at
+from fulmen.nn import LightningIndexer, Linear
 from hypothesis import given
 from hypothesis import strategies as st
+from support import FLOATS, assert_close, assert_same_bits, error, threads
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.profiler import profile
 
 
+def is_fused(indexer, x):
+    with profile() as run:
+        indexer(x)
+    return any(event.name == "fulmen::_project_tokens" for event in run.events())
+
+
+@pytest.mark.usefixtures("backend", "poisoned_memory")
 @given(
     sizes=st.tuples(st.integers(1, 40), st.integers(1, 4), st.integers(8, 24)),
     batch=st.integers(0, 3),
-    length=st.sampled_from([1, 5, 300]),
+    length=st.sampled_from([1, 5, 70]),
     pairs=st.integers(0, 4),
-    own_positions=st.booleans(),
-    normalize_input=st.booleans(),
-    weights_bias=st.booleans(),
+    switches=st.tuples(*[st.booleans()] * 6),
     scale=st.sampled_from([0.0, 1e-6, 1.0, 30.0]),
 )
-@torch.no_grad()
-def test_it_is_the_forward_pass(
-    sizes, batch, length, pairs, own_positions, normalize_input, weights_bias, scale
-):
+def test_it_is_the_forward_pass(sizes, batch, length, pairs, switches, scale):
     torch.manual_seed(0)
-    options = {"normalize_input": normalize_input, "weights_bias": weights_bias}
-    indexer = LightningIndexer(*sizes, rope_dim=2 * pairs, **options)
+    own_positions, own_input, keys_only, *flags = switches
+    options = dict(zip(["normalize_input", "weights_bias", "rope_interleaved"], flags, strict=True))
+    indexer = LightningIndexer(
+        *sizes, rope_dim=2 * pairs, q_input_size=7 if own_input else None, **options
+    )
     for parameter in indexer.parameters():
-        parameter.normal_()
+        parameter.data.normal_()
     x = (scale * torch.randn(batch, length + 1, 2 * sizes[0]))[:, 1:, ::2]
+    inputs = x, torch.randn(batch, length, 7) if own_input else None
     positions = torch.randint(9000, (batch, length) if own_positions else (length,))
-    rope = angles_at(positions, pairs, 1e4, torch.float32) if pairs else None
-    found, expected = project_tokens(indexer, x, rope), indexer(x, rope=rope)
+    expected = indexer(*inputs, positions=positions, keys_only=keys_only)
+    with torch.no_grad():
+        found = indexer(*inputs, positions=positions, keys_only=keys_only)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * max(scale, 1) * sizes[0])
 
 
-class Doubled(nn.Linear):
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_weights_are_never_rounded(dtype, gradients):
+    indexer, x = LightningIndexer(96, 4, 16, dtype=dtype), torch.randn(2, 9, 96).to(dtype)
+    with torch.set_grad_enabled(gradients):
+        found = indexer(x)
+    exact = indexer.double()(x.double())
+    assert error(found[2], exact[2]) < 1e-5 * exact[2].norm()
+    assert_close([t.double() for t in found], exact, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@torch.no_grad()
+def test_a_token_has_the_same_bits_alone_and_in_a_prompt(dtype):
+    indexer = LightningIndexer(1100, 3, 20, normalize_input=True, dtype=dtype)
+    x, positions = torch.randn(2, 300, 1100).to(dtype), torch.arange(300)
+    whole = indexer(x)
+    for rows, count in [(slice(7, 8), 1), (slice(290, 293), 2), (slice(100, 140), 3)]:
+        with threads(count):
+            part = indexer(x[:1, rows], positions=positions[rows])
+        assert_same_bits(part, [t[:1, rows] for t in whole])
+
+
+class Doubled(Linear):
     def forward(self, x):
         return 2 * super().forward(x)
 
 
 CHANGES = {
-    "a hook": lambda m: m.register_forward_hook(lambda *_: None),
-    "a part's hook": lambda m: m.wk.register_forward_pre_hook(lambda *_: None),
+    "a hook": lambda m: m.wk.register_forward_pre_hook(lambda *_: None),
     "a replaced forward": lambda m: setattr(m.wq_b, "forward", m.wq_b.forward),
     "an adapter": lambda m: setattr(m, "wk", Doubled(8, 4, bias=False)),
     "a parametrization": lambda m: nn.utils.parametrizations.weight_norm(m.wk),
-    "a bias on the keys": lambda m: setattr(m, "wk", nn.Linear(8, 4)),
-    "a bias on the queries": lambda m: setattr(m, "wq_b", nn.Linear(8, 8)),
+    "a bias on the keys": lambda m: setattr(m, "wk", Linear(8, 4)),
+    "a bias on the queries": lambda m: setattr(m, "wq_b", Linear(8, 8)),
     "a norm with no bias": lambda m: setattr(m, "k_norm", nn.LayerNorm(4, bias=False)),
-    "a part in fp64": lambda m: m.weights_proj.double(),
-    "rounding": lambda m: setattr(m, "quantize", "fp8"),
-    "the transform": lambda m: setattr(m, "hadamard", True),
-    "interleaved pairs": lambda m: setattr(m, "rope_interleaved", True),
 }
 
 
@@ -62,17 +85,13 @@ CHANGES = {
 @torch.no_grad()
 def test_it_leaves_a_changed_indexer_to_its_modules(change):
     indexer, x = LightningIndexer(8, 2, 4, rope_dim=0), torch.randn(1, 1, 8)
-    assert project_tokens(indexer, x, None) is not None
+    assert is_fused(indexer, x)
     CHANGES[change](indexer)
-    assert project_tokens(indexer, x, None) is None
+    assert not is_fused(indexer, x)
 
 
-def test_it_leaves_gradients_autocast_and_counting_to_the_modules():
+def test_it_leaves_gradients_and_autocast_to_the_modules():
     indexer, x = LightningIndexer(8, 2, 4, rope_dim=0), torch.randn(1, 2, 8)
-    assert project_tokens(indexer, x[:, :1], None) is None
-    with torch.no_grad():
-        assert project_tokens(indexer, x, None) is not None
-        with FlopCounterMode(display=False):
-            assert project_tokens(indexer, x, None) is None
-        with torch.autocast("cpu"):
-            assert project_tokens(indexer, x[:, :1], None) is None
+    assert not is_fused(indexer, x)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert not is_fused(indexer, x)

@@ -164,13 +164,46 @@ def test_compiled_steps_write_in_place_and_compile_for_few_lengths():
     assert max(event.cpu_memory_usage for event in run.events()) < 100_000
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+@torch.no_grad()
+def test_a_prompt_and_its_steps_take_two_graphs_with_the_cache_in_a_module(dynamic):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.cache = layer_with(stage="sparse"), fulmen.nn.SparseCache()
+
+        def forward(self, *inputs):
+            return self.layer(*inputs, scale=0.3, cache=self.cache).out
+
+    torch.compiler.reset()
+    decoder, inputs, found = Decoder(), tokens(20), []
+    decoder.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for step in zip(*(t.split([3] + [1] * 17, 1) for t in inputs), strict=True):
+        with torch.compiler.set_stance("default" if len(found) < 2 else "fail_on_recompile"):
+            found.append(decoder(*step))
+    assert_close(torch.cat(found, 1), decoder.layer(*inputs, scale=0.3).out)
+
+
+@pytest.mark.parametrize("shared", [(True, False, True), (False, True, False)])
+@torch.no_grad()
+def test_keys_and_values_may_be_one_tensor_in_some_steps(shared):
+    layer, (x, q, k, _), cache = layer_with(stage="sparse"), tokens(12), fulmen.nn.SparseCache()
+    v, found = torch.randn_like(k), []
+    for rows, is_one in zip((slice(0, 8), slice(8, 9), slice(9, 12)), shared, strict=True):
+        keys = k[:, rows]
+        values = keys if is_one else v[:, rows]
+        found.append(layer(x[:, rows], q[:, rows], keys, values, scale=0.3, cache=cache).out)
+        v[:, rows] = values
+    assert_close(torch.cat(found, 1), layer(x, q, k, v, scale=0.3).out)
+
+
 def test_a_bad_step_leaves_the_cache_as_it_was():
     layer, cache, inputs = layer_with(stage="sparse"), fulmen.nn.SparseCache(), tokens(9)
     x, q, k, v = step = [t[:, 8:] for t in inputs]
     layer(*(t[:, :8] for t in inputs), scale=0.3, cache=cache)
     for message, bad in {
         "each layer needs a cache of its own": lambda: layer_with()(*step, scale=1, cache=cache),
-        "expected the .B, heads": lambda: layer(x, q, k, v[..., :4], scale=1, cache=cache),
+        "v should have the .B, heads": lambda: layer(x, q, k, v[..., :4], scale=1, cache=cache),
         "v should be .B, S, heads, dim.": lambda: layer(x, q, k, v[0], scale=1, cache=cache),
         "scale should be finite": lambda: layer(*step, scale=float("nan"), cache=cache),
         "capacity should lie in": lambda: fulmen.nn.SparseCache(2**31),

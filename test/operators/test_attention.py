@@ -44,8 +44,13 @@ def test_against_the_reference(data, seed, dtype, heads):
     ranges = torch.randint(-3, keys + 3, (batch, queries, 2), dtype=draw(torch.int32, torch.int64))
     window = fulmen.key_ranges(queries, keys, window=9)
     options = draw(
-        {"causal": True}, {"causal": False}, {"key_range": ranges}, {"key_range": window}
+        {"causal": True},
+        {"causal": False},
+        *({"key_range": each} for each in (ranges, ranges[:, :1], ranges[-1:], window)),
     )
+    if draw(False, True):
+        options["seqused_k"] = torch.randint(keys + 1, (batch,))
+    options["value_dim"] = draw(None, dims[1] // 2)
     options["scale"] = draw(0.2, -0.1, 0.0)
     if draw(False, True):
         options["sink"] = torch.randn(heads[0], dtype=wide(dtype))

@@ -48,14 +48,20 @@ def scalar_function(sample, function, arguments, options):
 
 def test_the_table_covers_every_public_operator():
     names = torch._C._dispatch_get_all_op_names()
-    ours = {name.removeprefix("fulmen::") for name in names if name.startswith("fulmen::")}
+    ours = {
+        name.removeprefix("fulmen::").partition(".")[0]
+        for name in names
+        if name.startswith("fulmen::")
+    }
     assert {name for name in ours if not name.startswith("_")} == {s.name for s in SAMPLES}
 
 
 @every_sample
 def test_opcheck(sample):
     arguments, options = sample.call()
-    results = torch.library.opcheck(getattr(torch.ops.fulmen, sample.name), arguments, options)
+    results = torch.library.opcheck(
+        getattr(torch.ops.fulmen, sample.name).default, arguments, options
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -153,7 +159,8 @@ def test_export_with_free_lengths(sample):
     dynamic = torch.utils._pytree.tree_map(shapes, example, other)
     program = torch.export.export(Model(), example, dynamic_shapes=dynamic)
     assert_same_bits(program.module()(*other), Model()(*other))
-    assert_same_bits(program.run_decompositions().module()(*other), Model()(*other))
+    compare = assert_close if sample.is_composite else assert_same_bits
+    compare(program.run_decompositions().module()(*other), Model()(*other))
 
 
 @every_sample
@@ -234,12 +241,18 @@ def test_func_grad_of_grad_is_right_or_raises(sample):
 
 
 @differentiable
-def test_forward_mode_raises(sample):
+def test_forward_mode_is_right_or_raises(sample):
     arguments, options = sample.call(grad=False)
     scalar, first = scalar_function(sample, sample.function, arguments, options), arguments[0]
-    if sample.is_composite:
-        expected = (torch.func.grad(scalar)(first) * first).sum()
-        assert_close(torch.func.jvp(scalar, (first,), (first,))[1], expected)
+    if sample.has_forward_mode:
+        arguments, options = sample.call(3, torch.float64)
+        function = partial(sample.function, **options)
+        assert torch.autograd.gradcheck(function, arguments, check_forward_ad=True)
+        ours, plain = (
+            torch.func.hessian(scalar_function(sample, f, arguments, options))(arguments[0])
+            for f in (sample.function, getattr(fulmen.reference, sample.name))
+        )
+        assert_close(ours, plain)
         return
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(scalar, (first,), (first,))
@@ -288,7 +301,7 @@ def test_a_nan_shows(sample):
 def test_flops_are_counted(sample):
     with FlopCounterMode(display=False) as counter:
         run(sample, sample.function, *sample.call())
-    has_none = sample.is_composite or sample.name in ("feeds_repeat", "fake_quantize")
+    has_none = sample.name in ("merge_attention", "feeds_repeat", "fake_quantize")
     assert (counter.get_total_flops() == 0) == has_none
 
 

@@ -107,3 +107,17 @@ def test_a_symbolic_output_size_compiles_into_one_graph():
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             actual = run_with_gradients(compiled, arguments, {}, 1)
         assert_same_bits(actual, run_with_gradients(step, arguments, {}, 1))
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("function", [feeds_repeat, torch.ops.fulmen.feeds_repeat])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_sum_of_the_counts_as_a_compiled_size(function, fullgraph):
+    def step(feeds, counts):
+        return function(feeds, counts, counts.sum()).sin()
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=fullgraph)
+    for _ in range(2):
+        arguments = [torch.randn(9, 3), torch.randint(4, (9,))]
+        assert_same_bits(*(run_with_gradients(f, arguments, {}, 1) for f in (compiled, step)))

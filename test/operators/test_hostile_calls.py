@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import operator
 
+import fulmen
 import pytest
 import torch
 from fulmen.nn import LightningIndexer
@@ -15,7 +17,7 @@ NAMES = sorted(
     name.removeprefix("fulmen::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("fulmen::")
-    and name not in ("fulmen::_instruction_set", "fulmen::_replicated")
+    and name not in ("fulmen::_instruction_set", "fulmen::_replicated", "fulmen::_uses_blas")
 )
 CLEAN_ERRORS = (RuntimeError, IndexError, ValueError, MemoryError)
 
@@ -28,7 +30,7 @@ def good_calls():
     def record(op, args, kwargs):
         names = [argument.name for argument in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
-        calls[op._opname].append(
+        calls[op.name().removeprefix("fulmen::")].append(
             torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, given)
         )
 
@@ -49,10 +51,21 @@ def good_calls():
     with torch.no_grad():
         indexer = LightningIndexer(5, 3, 8, normalize_input=True, weights_bias=True)
         rope = torch.randn(2, 2, 1, 2).unbind()
-        projection = projection_arguments(indexer, torch.randn(2, 1, 5), rope)
+        projection = projection_arguments(indexer, torch.randn(2, 1, 5), None, rope)
     operands = [torch.randn(2, *shape) for shape in [(1, 9, 8), (6, 1, 4), (3, 9, 4), (3, 9, 4)]]
+    offsets, blocks = torch.tensor([0, 2, 5]), torch.randint(-1, 4, (2, 5, 3))
+    listed = blocks, 2, 7, fulmen.key_ranges(5, 7), False, torch.arange(5)
+    record(torch.ops.fulmen._block_keys.default, listed, {})
+    record(torch.ops.fulmen._linear.default, [torch.randn(n) for n in [(2, 3), (4, 3), 4]], {})
+    record(torch.ops.fulmen.feeds_repeat.Tensor, (torch.randn(3, 2), offsets, offsets.sum()), {})
+    branch = torch.randn(2, 5, 3, 4), torch.randn(2, 3, 5)
+    record(torch.ops.fulmen._merge_attention.default, 2 * branch, {})
+    record(torch.ops.fulmen._merge_attention_backward.default, 3 * branch, {})
     with Record(), torch.no_grad():
-        torch.ops.fulmen._document_offsets(torch.tensor([0, 2, 5]), 6, "offsets")
+        fulmen.key_ranges(6, 9, cu_seqlens_q=offsets, cu_seqlens_k=offsets, query_offset=[1, 2])
+        fulmen.key_ranges(position_ids=blocks[0], window=2)
+        fulmen.key_ranges(6, 3, compress_ratio=2, query_offset=1)
+        torch.ops.fulmen._block_keys(*listed)
         torch.ops.fulmen._project_tokens(*projection)
         torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1)
     return calls
@@ -114,7 +127,7 @@ def calls_of(name):
 @pytest.mark.filterwarnings("error:Casting complex")
 @pytest.mark.parametrize("name", NAMES)
 def test_an_error_or_a_result(name):
-    op, refused = getattr(torch.ops.fulmen, name), 0
+    op, refused = operator.attrgetter(name)(torch.ops.fulmen), 0
     for call in calls_of(name):
         try:
             op(**call)

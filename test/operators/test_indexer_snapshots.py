@@ -37,7 +37,7 @@ def test_loss_errors():
         {"attn_lse": torch.zeros(2, 6, 4)},
         {"attn_lse": torch.zeros(2, 4, 6).half()},
         {"key_range": ranges[:5]},
-        {"key_range": ranges[None]},
+        {"key_range": ranges.expand(3, 6, 2)},
         {"key_range": ranges.float()},
         {"key_range": ranges, "causal": True},
         {"indices": ranges},
@@ -62,7 +62,7 @@ fulmen.indexer_kl_loss: attn_scale should be finite, got nan
 fulmen.indexer_kl_loss: attn_lse should have shape [B,Ha,Sq] = [2, 4, 6], got [2, 6, 4]
 fulmen.indexer_kl_loss: attn_lse should be float32 or float64, got float16
 fulmen.indexer_kl_loss: key_range should have shape [B,Sq,2] or [Sq,2] = [6, 2], got [5, 2]
-fulmen.indexer_kl_loss: key_range should have shape [B,Sq,2] = [2, 6, 2], got [1, 6, 2]
+fulmen.indexer_kl_loss: key_range should have shape [B,Sq,2] = [2, 6, 2], got [3, 6, 2]
 fulmen.indexer_kl_loss: key_range should be int32 or int64, got float32
 fulmen.indexer_kl_loss: only one of key_range and causal should be given, got both
 fulmen.indexer_kl_loss: indices should have shape [B,Sq,K] = [2, 6, *], got [6, 2]

@@ -17,6 +17,7 @@ def offsets(lengths):
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
+@pytest.mark.usefixtures("backend", "poisoned_memory")
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.integers(-3, 20)), max_size=4),
     st.integers(1, 4),
@@ -119,8 +120,13 @@ def test_offsets_that_are_no_tensor(name):
         key_ranges(4, **options)
 
 
+@pytest.mark.usefixtures("backend", "poisoned_memory")
 @given(
-    st.lists(st.lists(st.integers(1, 7), min_size=1, max_size=4), min_size=1, max_size=3),
+    st.lists(
+        st.lists(st.sampled_from([1, 2, 3, 7, 31, 700]), min_size=1, max_size=4),
+        min_size=1,
+        max_size=3,
+    ),
     st.sampled_from([{}, {"window": 2}, {"causal": False}, {"compress_ratio": 2, "window": 2}]),
 )
 def test_a_batch_of_packed_rows(rows, options):

@@ -37,6 +37,25 @@ with pytest.raises(RuntimeError, match="import fulmen first"):
     torch.compile(lambda x: ops.matmul(x, x), backend="eager")(torch.ones(2, 2))
 assert "fulmen" not in sys.modules
 """
+LATE_IMPORTS = """
+import sys, torch
+before = set(sys.modules)
+import fulmen
+heavy = {"sympy", "torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp"}
+assert not heavy & (set(sys.modules) - before)
+
+from torch.utils.flop_counter import FlopCounterMode
+x = torch.ones(4, 4)
+with FlopCounterMode(display=False) as counter:
+    torch.ops.fulmen.matmul(x, x)
+assert counter.get_total_flops() == 128
+
+from torch.distributed import HashStore, init_process_group
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+sharded = distribute_tensor(x, DeviceMesh("cpu", [0]), [Shard(0)])
+assert torch.equal(torch.ops.fulmen.matmul(sharded, sharded).full_tensor(), 4 * x)
+"""
 COMPILE = """
 import sys, fulmen, torch
 from torch._dynamo.utils import counters
@@ -59,6 +78,10 @@ def test_gradcheck_with_the_library_alone():
         ],
         check=True,
     )
+
+
+def test_the_import_is_light_and_later_imports_get_their_rules():
+    subprocess.run([sys.executable, "-c", LATE_IMPORTS], check=True)
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="it links the CPU libraries only")

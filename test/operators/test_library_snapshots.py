@@ -31,7 +31,7 @@ def test_schemas():
         schemas,
         """\
 fulmen::addmm(Tensor input, Tensor a, Tensor b, *, Scalar beta=1, Scalar alpha=1, ScalarType? out_dtype=None) -> Tensor
-fulmen::attention(Tensor q, Tensor k, Tensor v, *, float scale, Tensor? key_range=None, bool? causal=None, Tensor? sink=None) -> (Tensor, Tensor)
+fulmen::attention(Tensor q, Tensor k, Tensor v, *, float scale, Tensor? key_range=None, bool? causal=None, Tensor? sink=None, int? value_dim=None, Tensor? seqused_k=None) -> (Tensor, Tensor)
 fulmen::dense_lightning_indexer_kl_loss_grad(Tensor q, Tensor k, Tensor w, Tensor attn_softmax_l1_norm, Tensor softmax_lse, *, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, Tensor? seqused_q=None, Tensor? seqused_k=None, Tensor? cmp_residual_k=None, Tensor? metadata=None, str layout_q="BSND", str layout_k="BSND", int mask_mode=0, int cmp_ratio=1) -> (Tensor, Tensor, Tensor, Tensor)
 fulmen::fake_quantize(Tensor x, str format) -> Tensor
 fulmen::feeds_repeat(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor
@@ -67,7 +67,7 @@ def test_signatures():
         "\n".join(lines),
         """\
 fulmen.addmm(input, a, b, *, beta=1, alpha=1, out_dtype=None)
-fulmen.attention(q, k, v, *, scale, key_range=None, causal=None, sink=None)
+fulmen.attention(q, k, v, *, scale, key_range=None, causal=None, sink=None, value_dim=None, seqused_k=None)
 fulmen.block_keys(blocks, block_size, seqlen_k, *, key_range=None, causal=None, block_start=None)
 fulmen.dense_lightning_indexer_kl_loss_grad(q, k, w, attn_softmax_l1_norm, softmax_lse, *, cu_seqlens_q=None, cu_seqlens_k=None, seqused_q=None, seqused_k=None, cmp_residual_k=None, metadata=None, layout_q='BSND', layout_k='BSND', mask_mode=0, cmp_ratio=1)
 fulmen.dense_lightning_indexer_kl_loss_grad_metadata(num_heads_q, num_heads_k, head_dim, **options)

@@ -256,3 +256,12 @@ def test_linear_takes_nested_tensors(layout):
     assert max(row.abs().max() for row in difference.unbind()) < 1e-6
     sum(row.sin().sum() for layer in (ours, theirs) for row in layer(x).unbind()).backward()
     assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+@pytest.mark.backends("cpu")
+def test_linear_under_fx_and_on_a_sparse_input():
+    layer, x = fulmen.nn.Linear(8, 3), torch.randn(5, 8).relu()
+    assert_same_bits(torch.fx.symbolic_trace(torch.nn.Sequential(layer))(x), layer(x))
+    assert_close(layer(x.to_sparse()), layer(x))
+    with pytest.raises(RuntimeError, match="^fulmen: tensors should be dense, got .*Sparse$"):
+        fulmen.matmul(x.to_sparse(), layer.weight.T)

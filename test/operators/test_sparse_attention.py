@@ -305,4 +305,42 @@ def test_more_threads_change_no_bit_and_copy_no_gradient(dtype, case):
     for count in (2, 16):
         results, largest = on_threads(count, *call)
         assert_same_bits(results, first)
-        assert keys * 96 * 4 <= largest < 1.1 * keys * 96 * 4  # one fp32 gradient of k
+        assert keys * 32 * 4 <= largest < 1.1 * keys * 96 * 4  # at most one fp32 gradient of k
+
+
+@pytest.mark.backends("cpu")
+@given(
+    seeds,
+    st.sampled_from(FLOATS),
+    st.sampled_from([(1, 1), (4, 1), (6, 3)]),
+    st.sampled_from([17, 64, 150]),
+    st.sampled_from([0.5, 0.95, 1.0]),
+    st.sampled_from([None, "a repeat", "junk", "an empty row"]),
+)
+def test_lists_that_hold_most_of_their_keys(seed, dtype, heads, length, share, oddity):
+    torch.manual_seed(seed)
+    q, k, v = attention_inputs(2, length, length, *heads, 24, 16, dtype)
+    indices = causal_indices(2, length).where(torch.rand(2, length, length) < share, -1)
+    if oddity == "a repeat":
+        indices[1, -1, :2] = 3
+    elif oddity == "junk":
+        indices, k[:, 5], v[:, 5] = indices.where(indices != 5, -1), math.nan, math.inf
+    elif oddity == "an empty row":
+        indices[0, length // 2] = -1
+    arguments = [q, k, v, indices[..., torch.randperm(length)] if seed % 2 else indices]
+    assert_as_accurate("sparse_attention", arguments, {"scale": 0.2}, roundings=4)
+
+
+@given(
+    seeds, st.sampled_from(FLOATS), st.sampled_from([0, 1, 7, 64, 130]), st.sampled_from(LAYOUTS)
+)
+def test_merging_with_empty_branches(seed, dtype, dim, layout):
+    torch.manual_seed(seed)
+    outs, lses = (
+        torch.randn(2, 2, 9, 3, dim).to(dtype),
+        3 * torch.randn(2, 2, 3, 9, dtype=wide(dtype)),
+    )
+    is_empty = torch.rand(lses.shape) < 0.3
+    outs[is_empty.mT], lses[is_empty] = math.nan, -math.inf
+    arguments = [laid_out(t, layout) for t in (outs[0], lses[0], outs[1], lses[1])]
+    assert_as_accurate("merge_attention", arguments, differentiable=4, roundings=4)

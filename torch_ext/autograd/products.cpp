@@ -1,5 +1,6 @@
 // The gradients of the matrix products, which are _product again.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "torch_ext/autograd/rule.h"
 #include "torch_ext/matmul.h"
@@ -10,18 +11,15 @@ namespace {
 
 // Each factor is kept only for the other's gradient.
 Values save_product(Values call, const Tensors&, const Wanted& wanted) {
-  const Tensor a = call.tensor("a"), b = call.tensor("b"), input = call.tensor("input");
-  Values saved = call.only({"beta", "alpha"});
-  if (wanted("a")) {
-    saved.set("b", b).set("a_batch", batch_of(a)).set("a_dtype", a.scalar_type());
-  }
-  if (wanted("b")) {
-    saved.set("a", a).set("b_batch", batch_of(b)).set("b_dtype", b.scalar_type());
-    saved.set("b_is_transposed", b.dim() == 2 && TORCH_GUARD_OR_FALSE(b.sym_stride(0).sym_eq(1)) &&
-                                     TORCH_GUARD_OR_FALSE(b.sym_stride(1).sym_ne(1)));
-  }
-  if (wanted("input")) saved.set("shape", input.sym_sizes()).set("dtype", input.scalar_type());
-  return saved;
+  const Tensor& b = call["b"].toTensor();
+  const bool is_transposed = b.dim() == 2 && is_one(b.sym_stride(0)) && !is_one(b.sym_stride(1));
+  return {{"a", wanted("b") ? call["a"] : IValue()},
+          {"b", wanted("a") ? call["b"] : IValue()},
+          {"beta", call["beta"]},
+          {"alpha", call["alpha"]},
+          {"has_rows", call["a"].toTensor().dim() > 1},
+          {"has_columns", b.dim() > 1},
+          {"b_is_transposed", is_transposed}};
 }
 
 Tensor input_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
@@ -32,26 +30,41 @@ Tensor input_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta
 
 Values product_backward(const BackwardPass& pass) {
   const Values& saved = pass.saved;
-  const Tensor &grad = pass.grads[0], a = saved.tensor("a"), b = saved.tensor("b");
-  const auto product = [&](const Tensor& left, const Tensor& right, const char* batch,
-                           const char* dtype) {
-    return call_product(left, right, std::nullopt, 0, saved["alpha"].toScalar(),
-                        saved[batch].toSymIntVector(), saved[dtype].toScalarType());
-  };
-  Values found;
-  if (pass.wanted("a")) found.set("a", product(grad, b.mT(), "a_batch", "a_dtype"));
-  if (pass.wanted("b")) {
-    // A transposed weight's gradient is laid out to match, or autograd would copy it.
-    found.set("b", saved["b_is_transposed"].toBool()
-                       ? product(grad.mT(), a, "b_batch", "b_dtype").mT()
-                       : product(a.mT(), grad, "b_batch", "b_dtype"));
+  const bool has_rows = saved["has_rows"].toBool(), has_columns = saved["has_columns"].toBool();
+  const Tensor &grad = pass.grads[0], left = saved.tensor("a"), right = saved.tensor("b");
+  const Matrices a{left, has_rows}, b{right, true, has_columns}, g{grad, has_rows, has_columns};
+  const at::Scalar alpha = saved["alpha"].toScalar();
+  Tensor da, db, d_input;
+  if (const Input* of = pass.wanted("a")) {
+    da = product_gradient(g, b.transposed(), alpha, of->shape, of->dtype);
   }
-  if (pass.wanted("input")) {
-    const double beta = saved["beta"].toScalar().toDouble();
-    found.set("input", input_gradient(grad, saved["shape"].toSymIntVector(), beta)
-                           .to(saved["dtype"].toScalarType()));
+  if (const Input* of = pass.wanted("b")) {
+    if (saved["b_is_transposed"].toBool()) {  // laid out to match, or autograd would copy it
+      db = product_gradient(g.transposed(), a, alpha, {of->shape[1], of->shape[0]}, of->dtype).t();
+    } else {
+      db = has_columns ? product_gradient(a.transposed(), g, alpha, of->shape, of->dtype)
+                       : product_gradient(g.transposed(), a, alpha, of->shape, of->dtype);
+    }
   }
-  return found;
+  if (const Input* of = pass.wanted("input")) {
+    d_input = input_gradient(grad, of->shape, saved["beta"].toScalar().toDouble()).to(of->dtype);
+  }
+  return {{"a", std::move(da)}, {"b", std::move(db)}, {"input", std::move(d_input)}};
+}
+
+// The product is linear in each factor, so each term is the next one's input.
+Tensor product_tangent(const Values& call, const Values& tangents, const Tensor& out) {
+  const Tensor of_input = tangents.tensor("input");
+  Values sum = call | Values{{"input", tangents["input"]}};
+  for (const char* factor : {"a", "b"}) {
+    if (tangents[factor].isNone()) continue;
+    const Tensor so_far = call_by_name("_product", sum | tangents.only({factor}))[0];
+    sum.set("input", so_far).set("beta", 1);
+  }
+  if (!tangents["a"].isNone() || !tangents["b"].isNone()) return sum.tensor("input");
+  const double beta = call["beta"].toScalar().toDouble();
+  if (beta == 0) return at::zeros_like(out);
+  return of_input.to(out.scalar_type()).mul(beta).expand_as(out);
 }
 
 Values save_all_reduce(Values call, const Tensors&, const Wanted& wanted) {
@@ -72,20 +85,32 @@ Values all_reduce_backward(const BackwardPass& pass) {
           ? call_by_name("_replicated", pass.saved | Values{{"x", pass.grads[0]}})[0]
           : pass.grads[0];
   const Tensor rows = as_rows(grad);
-  const auto product = [&](const Tensor& a, const Tensor& b) {
-    return call_product(a, b, std::nullopt, 0, 1, {}, grad.scalar_type());
-  };
   Values found{{"residual", grad}};
   if (pass.wanted("bias")) found.set("bias", rows.sum(0));
   if (pass.wanted("x1")) {
     const Tensor x2 = pass.saved.tensor("x2");
     std::vector<SymInt> shape = grad.sym_sizes().vec();
     shape.back() = x2.sym_size(0);
-    found.set("x1", product(rows, x2.t()).view_symint(shape));
+    found.set("x1", call_product(rows, x2.t()).view_symint(shape));
   }
   // Laid out as a linear layer's weight, which autograd would otherwise copy.
-  if (pass.wanted("x2")) found.set("x2", product(rows.t(), as_rows(pass.saved.tensor("x1"))).t());
+  if (pass.wanted("x2")) {
+    found.set("x2", call_product(rows.t(), as_rows(pass.saved.tensor("x1"))).t());
+  }
   return found;
+}
+
+// One collective, whichever tangents this rank has.
+Tensor all_reduce_tangent(const Values& call, const Values& tangents, const Tensor&) {
+  const Tensor x1 = call.tensor("x1"), of_x1 = tangents.tensor("x1");
+  Values terms = tangents.only({"bias", "residual"});
+  if (!tangents["x2"].isNone()) {
+    terms.set("residual",
+              call_product(x1, tangents.tensor("x2"), tangents["residual"].toOptional<Tensor>()));
+  }
+  terms.set("x1", of_x1.defined() ? of_x1 : x1.slice(-1, 0, 0));
+  if (!of_x1.defined()) terms.set("x2", call.tensor("x2").slice(0, 0, 0));
+  return call_by_name("_matmul_all_reduce", call | terms)[0];
 }
 
 // The sum over the ranks, as a product with nothing to multiply.
@@ -101,12 +126,14 @@ Values replicated_backward(const BackwardPass& pass) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(fulmen, Autograd, library) {
-  add_rule(library, "_product", {"matmul or addmm", product_backward, save_product});
+  add_rule(library, "_product",
+           {"matmul or addmm", product_backward, save_product, 1, product_tangent});
   add_rule(library, "_matmul_all_reduce",
-           {"matmul_all_reduce", all_reduce_backward, save_all_reduce});
-  add_rule(library, "_replicated",
-           {"matmul_all_reduce", replicated_backward,
-            [](Values call, auto&&...) { return call.only({"group"}); }});
+           {"matmul_all_reduce", all_reduce_backward, save_all_reduce, 1, all_reduce_tangent});
+  add_rule(
+      library, "_replicated",
+      {"matmul_all_reduce", replicated_backward,
+       [](Values call, auto&&...) { return call.only({"group"}); }, 1, linear_map("_replicated")});
 }
 
 }  // namespace fulmen

@@ -14,51 +14,48 @@ namespace {
 
 namespace compiled = torch::dynamo::autograd;
 using torch::autograd::SavedVariable;
-using Names = c10::SmallVector<std::string_view, 8>;
 using Sizes = std::vector<SymInt>;
 
-// All that a backward pass takes but its tensors and sizes. A compiled one is specialised on it.
+// All that a backward pass takes but its tensors, which are None in `saved`.
 struct BackwardPlan {
-  Tensors run(Tensors grads, const Tensors& tensors, const std::vector<Sizes>& sizes,
-              bool is_last_reader) const {
+  template <class Unpack>
+  Tensors run(Tensors grads, Unpack unpack, bool is_last_reader) const {
     Tensors gradients(inputs.size());
     if (std::none_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) return gradients;
-    BackwardPass pass{constants, std::move(grads), wanted, results_have_changed, is_last_reader};
-    auto& saved = pass.saved.entries;
-    for (size_t i = 0; i < tensors.size(); ++i) saved.emplace_back(tensor_names[i], tensors[i]);
-    for (size_t i = 0; i < sizes.size(); ++i) saved.emplace_back(size_names[i], sizes[i]);
+    BackwardPass pass{saved, std::move(grads), inputs, results_have_changed, is_last_reader};
+    for (size_t i = 0; i < tensor_places.size(); ++i) {
+      pass.saved.entries[tensor_places[i]].second = unpack(i);
+    }
     const Values found = rule->backward(pass);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (wanted(inputs[i])) gradients[i] = found.tensor(inputs[i]);
+      if (inputs[i].is_wanted) gradients[i] = found.tensor(inputs[i].name);
     }
     return gradients;
   }
 
   const Rule* rule;
-  Names inputs, tensor_names, size_names;  // `inputs` has one for each of the node's edges
-  Values constants;
-  Wanted wanted;
+  Wanted inputs;  // one for each of the node's edges
+  Values saved;
+  c10::SmallVector<uint8_t, 16> tensor_places;
   bool results_have_changed = false;
 };
 
 class RuleNode : public torch::autograd::Node {
  public:
-  RuleNode(const Rule& rule, const std::string& op, const Names& inputs)
+  RuleNode(const Rule& rule, const std::string& op, const Wanted& inputs)
       : op_(op), plan_{&rule, inputs} {}
 
   std::string name() const override { return op_ + "Backward"; }
 
   void save(Values values, const Tensors& results) {
-    for (auto& [key, value] : values.entries) {
-      if (value.isTensor()) {
-        plan_.tensor_names.push_back(key);
-        tensors_.emplace_back(value.toTensor(), false);
-      } else if (value.isList()) {
-        plan_.size_names.push_back(key);
-        sizes_.push_back(value.toSymIntVector());
-      } else {
-        plan_.constants.entries.emplace_back(key, std::move(value));
-      }
+    plan_.saved = std::move(values);
+    auto& entries = plan_.saved.entries;
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (entries[i].second.isTensor()) plan_.tensor_places.push_back(i);
+    }
+    tensors_.reserve(plan_.tensor_places.size());
+    for (const size_t i : plan_.tensor_places) {
+      tensors_.emplace_back(std::exchange(entries[i].second, {}).toTensor(), false);
     }
     for (const Tensor& result : results) {
       versions_.emplace_back(torch::autograd::impl::version_counter(result), result._version());
@@ -67,10 +64,13 @@ class RuleNode : public torch::autograd::Node {
 
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
+    const bool has_modes = c10::impl::TorchDispatchModeTLS::any_modes_set();
+    if (has_modes) register_python_rules();
     const bool is_last_reader = !torch::autograd::get_current_graph_task_keep_graph() &&
-                                !c10::GradMode::is_enabled() &&
-                                !c10::impl::TorchDispatchModeTLS::any_modes_set();
-    return current_plan().run(std::move(grads), unpacked(), sizes_, is_last_reader);
+                                !c10::GradMode::is_enabled() && !has_modes;
+    update(plan_);
+    return plan_.run(
+        std::move(grads), [&](size_t i) { return tensors_[i].unpack(); }, is_last_reader);
   }
 
   void release_variables() override {
@@ -79,30 +79,40 @@ class RuleNode : public torch::autograd::Node {
   }
 
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
-    const BackwardPlan plan = current_plan();
+    BackwardPlan plan = plan_;
+    update(plan);
     args.collect(op_);
     args.collect(plan.results_have_changed);
-    for (const std::string_view name : plan.inputs) {
-      args.collect(std::string(name));
-      args.collect(plan.wanted(name));
+    for (const Input& input : plan.inputs) {
+      args.collect(c10::str(input.name, input.dtype, input.is_wanted));
     }
-    for (const auto& [key, value] : plan.constants.entries) args.collect(c10::str(key, '=', value));
+    for (const auto& [key, value] : plan.saved.entries) args.collect(c10::str(key, '=', value));
+    for (const size_t place : plan.tensor_places) args.collect(place);
     args.collect(tensors_, false);
-    args.collect(sizes_);
+    args.collect(shapes());
   }
 
   Tensors apply_with_saved(const Tensors& grads, compiled::SwapSavedVariables& saved) override {
     using compiled::IValuePacker;
+    std::vector<Sizes> sizes = shapes();
     saved.before(tensors_);
-    saved.before(sizes_);
+    saved.before(sizes);
+    Tensors unpacked;
+    for (const SavedVariable& tensor : tensors_) unpacked.push_back(tensor.unpack());
     compiled::PackedArgs packed;
-    packed.pack(unpacked());
-    packed.pack(sizes_);
-    const auto backward = [plan = current_plan()](const Tensors& grads,
-                                                  const std::vector<IValue>& values) {
+    packed.pack(unpacked);
+    packed.pack(sizes);
+    update(plan_);
+    const auto backward = [traced = plan_](const Tensors& grads,
+                                           const std::vector<IValue>& values) {
       compiled::PackedArgs packed(values);
       const auto tensors = packed.unpack<Tensors>();
-      return plan.run(grads, tensors, packed.unpack<std::vector<Sizes>>(), false);
+      BackwardPlan plan = traced;
+      Input* input = plan.inputs.begin();
+      for (const Sizes& shape : packed.unpack<std::vector<Sizes>>()) {
+        (input++)->shape.assign(shape.begin(), shape.end());
+      }
+      return plan.run(grads, [&](size_t i) { return tensors[i]; }, false);
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::string function = compiler->bind_function(
@@ -115,32 +125,31 @@ class RuleNode : public torch::autograd::Node {
     Tensors gradients = compiler->call_function(saved.get_py_compiler(), "apply_functional",
                                                 function, grads, packed.vec(), metadata);
     saved.after(tensors_);
-    saved.after(sizes_);
+    saved.after(sizes);
     return gradients;
   }
 
  private:
-  BackwardPlan current_plan() const {
-    BackwardPlan plan = plan_;
+  void update(BackwardPlan& plan) const {
     for (size_t i = 0; i < plan.inputs.size(); ++i) {
-      if (task_should_compute_output(i)) plan.wanted.names.push_back(plan.inputs[i]);
+      plan.inputs[i].is_wanted = task_should_compute_output(i);
     }
     for (const auto& [counter, version] : versions_) {
       plan.results_have_changed |= counter.current_version() != version;
     }
-    return plan;
   }
 
-  Tensors unpacked() const {
-    Tensors tensors;
-    for (const SavedVariable& tensor : tensors_) tensors.push_back(tensor.unpack());
-    return tensors;
+  // Compiled autograd lets these vary without compiling again.
+  std::vector<Sizes> shapes() const {
+    std::vector<Sizes> all;
+    for (const Input& input : plan_.inputs)
+      all.emplace_back(input.shape.begin(), input.shape.end());
+    return all;
   }
 
   const std::string& op_;
   BackwardPlan plan_;
   std::vector<SavedVariable> tensors_;
-  std::vector<Sizes> sizes_;
   c10::SmallVector<std::pair<c10::VariableVersion, uint32_t>, 2> versions_;  // of the results
 };
 
@@ -164,40 +173,60 @@ class AutogradKernel : public c10::OperatorKernel {
     const auto& schema = op.schema().arguments();
     const auto given = torch::jit::last(*stack, schema.size());
     Wanted wanted;
-    Tensors inputs;
+    torch::autograd::edge_list edges;
+    Values arguments, tangents;
     for (size_t i = 0; i < schema.size(); ++i) {
-      if (!given[i].isTensor() || !has_derivative(given[i].toTensor())) continue;
-      TORCH_CHECK_NOT_IMPLEMENTED(!given[i].toTensor()._fw_grad(0).defined(), "fulmen.",
-                                  rule_.public_name, " has no forward-mode derivative");
-      wanted.names.push_back(schema[i].name());
-      inputs.push_back(given[i].toTensor());
+      if (!given[i].isTensor()) continue;
+      const Tensor &tensor = given[i].toTensor(), &tangent = tensor._fw_grad(0);
+      if (tangent.defined()) tangents.entries.emplace_back(schema[i].name(), tangent);
+      if (!tensor.requires_grad() || !c10::GradMode::is_enabled()) continue;
+      wanted.push_back(
+          {schema[i].name(), c10::SymDimVector(tensor.sym_sizes()), tensor.scalar_type()});
+      edges.reserve(4);
+      edges.push_back(torch::autograd::impl::gradient_edge(tensor));
     }
-    Values arguments;
-    for (size_t i = 0; i < schema.size() && !inputs.empty(); ++i) {
-      arguments.entries.emplace_back(schema[i].name(), given[i]);
+    const bool is_dual = !tangents.entries.empty();
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_dual || rule_.tangent, "fulmen.", rule_.public_name,
+                                " has no forward-mode derivative");
+    if (is_dual || !wanted.empty()) {
+      arguments.entries.reserve(schema.size() + 3);  // a rule may add the results
+      for (size_t i = 0; i < schema.size(); ++i) {
+        arguments.entries.emplace_back(schema[i].name(), given[i]);
+      }
     }
     {
       const at::AutoDispatchBelowAutograd below;
       op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
     }
-    if (inputs.empty()) return;
+    if (arguments.entries.empty()) return;
 
     Tensors results;
     for (const IValue& result : torch::jit::last(*stack, op.schema().returns().size())) {
       results.push_back(result.toTensor());
     }
-    using NodePointer = decltype(torch::autograd::Edge::function);
-    const auto node =
-        make_node<RuleNode>(static_cast<const NodePointer*>(nullptr), rule_, op.schema().name(),
-                            Names(wanted.names.begin(), wanted.names.end()));
-    node->set_next_edges(torch::autograd::collect_next_edges(inputs));
-    Values saved = rule_.save(std::move(arguments), results, wanted);
-    results.resize(std::min(results.size(), rule_.differentiable_results));
-    node->save(std::move(saved), results);
-    torch::autograd::set_history(results, node);
+    const Tensor tangent = is_dual ? tangent_of(arguments, tangents, results[0]) : Tensor();
+    const Tensor first = results[0];
+    if (!wanted.empty()) {
+      using NodePointer = decltype(torch::autograd::Edge::function);
+      const auto node = make_node<RuleNode>(static_cast<const NodePointer*>(nullptr), rule_,
+                                            op.schema().name(), wanted);
+      node->set_next_edges(std::move(edges));
+      Values saved = rule_.save(std::move(arguments), results, wanted);
+      results.resize(std::min(results.size(), rule_.differentiable_results));
+      node->save(std::move(saved), results);
+      torch::autograd::set_history(results, node);
+    }
+    if (is_dual) first._set_fw_grad(tangent, 0, false);
   }
 
  private:
+  Tensor tangent_of(Values arguments, const Values& tangents, const Tensor& result) const {
+    for (const auto& [name, _] : tangents.entries) {
+      arguments.set(name, arguments.tensor(name)._fw_primal(0));
+    }
+    return rule_.tangent(arguments, tangents, result);
+  }
+
   Rule rule_;
 };
 
@@ -206,6 +235,12 @@ class AutogradKernel : public c10::OperatorKernel {
 void add_rule(torch::Library& library, const std::string& op, Rule rule) {
   library.impl(op.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                std::make_unique<AutogradKernel>(std::move(rule))));
+}
+
+Rule::Tangent linear_map(const std::string& op) {
+  return [op](const Values& arguments, const Values& tangents, const Tensor&) {
+    return call_by_name(op, arguments | tangents)[0];
+  };
 }
 
 void refuse_derivative(torch::Library& library, const std::string& op,

@@ -26,6 +26,7 @@ Values& Values::set(std::string_view name, IValue value) {
 
 Values Values::only(std::initializer_list<std::string_view> names) const {
   Values kept;
+  kept.entries.reserve(names.size() + 5);
   for (const std::string_view name : names) kept.entries.emplace_back(name, (*this)[name]);
   return kept;
 }

@@ -16,6 +16,8 @@ class KeptProducts {
     // Null once the room is used up: the second sweep then multiplies again.
     T* next() { return left_-- > 0 ? (next_ += size_) - size_ : nullptr; }
 
+    bool has(int64_t slots) const { return left_ >= slots; }
+
    private:
     T* next_;
     int64_t left_, size_;

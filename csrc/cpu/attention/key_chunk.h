@@ -1,104 +1,131 @@
-// A thread's copy of one chunk of keys or values, as the left operand of attention's products.
+// A thread's copy of one chunk of keys or values. Each class counts keys from the chunk's first.
 #pragma once
 
 #include "csrc/cpu/attention/row_run.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
+// One key head of one batch entry, in a [B,Sk,Hkv,dim] tensor.
+struct KeyStream {
+  Row first;
+  int64_t step, keys, dim;  // `step` counts bytes
+
+  KeyStream(const AttentionParams& p, const View& x, int64_t dim, int64_t stream)
+      : first(x.row(stream / p.kv_heads, 0, stream % p.kv_heads)),
+        step(x.leading[1] * size_of(x.dtype)),
+        keys(p.keys),
+        dim(dim) {}
+
+  Row operator()(int64_t key) const { return {first.data + key * step, first.dtype, first.stride}; }
+
+  // Asks for the `part`-th of `parts` of the chunk after this one. Its rows lie far apart, and
+  // would otherwise be waited for one by one.
+  void prefetch_after(Span chunk, int64_t part, int64_t parts) const {
+    const int64_t count = std::min(kChunkKeys, keys - chunk.end);
+    if (count <= 0) return;
+    for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) {
+      prefetch_row((*this)(chunk.end + i), dim);
+    }
+  }
+};
+
+// A short sequence's rows of one head lie far apart, and each would be waited for. So when a stream
+// is the first of some neighbours, it asks for all of theirs, in the order of memory.
+inline void prefetch_neighbours(const AttentionParams& p, int64_t stream) {
+  constexpr int64_t kBytes = 256 << 10;
+  const int64_t per_position = (p.dim + p.value_dim) * size_of(p.q.dtype);
+  const int64_t bytes = (p.queries * p.group() + p.keys) * per_position;
+  const int64_t together = std::min(p.kv_heads, kBytes / std::max<int64_t>(bytes, 1));
+  const int64_t b = stream / p.kv_heads, head = stream % p.kv_heads;
+  if (together < 2 || head % together != 0) return;
+  const auto ask = [&](const View& x, int64_t length, int64_t group, int64_t dim) {
+    const int64_t heads = std::min(together, p.kv_heads - head) * group;
+    for (int64_t i = 0; i < length && x && x.leading[2] == dim; ++i) {
+      prefetch_row(x.row(b, i, head * group), heads * dim);
+    }
+  };
+  ask(p.q, p.queries, p.group(), p.dim), ask(p.k, p.keys, 1, p.dim),
+      ask(p.v, p.keys, 1, p.value_dim);
+  ask(p.grad_out, p.queries, p.group(), p.value_dim);
+}
+
+// As the left operand of a product with a run's PackedRows.
 template <class Word>
-class KeyChunk {
+class KeyRows {
+ public:
+  explicit KeyRows(int64_t dim) : stride_(padded_words<Word>(dim)), rows_(kChunkKeys, stride_) {}
+
+  void copy(const KeyStream& source, Span chunk, int thread) const {
+    const Matrix<Word> to = from(0, thread);
+    if constexpr (kPerWord<Word> == 1) {
+      return with_elements(source(chunk.begin), [&, own = source](const auto* data) {
+        for (int64_t i = 0; i < chunk.size(); ++i, data += own.step / sizeof *data) {
+          convert(data, own.first.stride, to[i], 1, own.dim);
+        }
+      });
+    }
+    for (int64_t i = 0; i < chunk.size(); ++i)
+      read_words(source(chunk.begin + i), source.dim, to[i]);
+  }
+
+  Matrix<Word> from(int64_t key, int thread) const {
+    return {rows_.of(thread) + key * stride_, stride_};
+  }
+
+ private:
+  int64_t stride_;
+  Scratch<Word> rows_;
+};
+
+// As the right operand of a product with weights. NaN and inf are 0 here, or 0 · NaN would spoil
+// the rows that do not see them.
+template <class Word>
+class FiniteKeys {
   using T = Accumulator<Word>;
   static constexpr int64_t kChunkWords = kChunkKeys / kPerWord<Word>;
 
  public:
-  enum Layout { kByKey = 1, kByChannel = 2 };
+  explicit FiniteKeys(int64_t dim)
+      : strips_(kChunkWords, round_up(dim, kStrip<Word>)), is_finite_(1, kChunkKeys) {}
 
-  // `x` is [B,Sk,Hkv,dim].
-  KeyChunk(const AttentionParams& p, const View& x, int64_t dim, int layouts)
-      : p_(p),
-        x_(x),
-        dim_(dim),
-        width_(round_up(dim, kLanes<T>)),
-        layouts_(layouts),
-        by_key_(layouts & kByKey ? kChunkKeys : 0, padded_words<Word>(dim)),
-        by_channel_(layouts & kByChannel ? dim : 0, kChunkWords),
-        staging_(layouts & kByChannel ? kLanes<Word> : 0, width_),
-        rows_(kPerWord<Word>, width_),
-        is_finite_(1, kChunkKeys) {}
-
-  // The others then count keys from the first of these.
-  void copy(int64_t stream, Span keys, int thread) const {
-    const int64_t count = keys.size();
-    const int64_t b = stream / p_.kv_heads, head = stream % p_.kv_heads;
-    const auto source = [&](int64_t i) { return x_.row(b, keys.begin + i, head); };
-    const auto prefetch = [&](int64_t i) {
-      if (keys.begin + i + kRowsAhead < p_.keys) prefetch_row(source(i + kRowsAhead), dim_);
-    };
-    for (int64_t i = 0; i < count && layouts_ & kByKey; ++i) {
-      prefetch(i);
-      read_words(source(i), dim_, by_key(i, thread).data);
-    }
-    if (!(layouts_ & kByChannel)) return;
-    const Matrix<Word> staged{staging_.of(thread), width_};
-    const Matrix<T> parts{rows_.of(thread), width_};
-    fill(parts.data, kPerWord<Word> * width_, T{});
-    for (int64_t word = 0; word < words_for<Word>(count); ++word) {
-      for (int64_t part = 0, i = word * kPerWord<Word>; part < kPerWord<Word>; ++part, ++i) {
-        if (!(layouts_ & kByKey)) prefetch(i);
-        i < count ? read_row(source(i), dim_, parts[part]) : fill(parts[part], width_, T{});
-        is_finite_.of(thread)[i] = make_finite(parts[part], width_);
-      }
-      const int64_t row = word % kLanes<Word>;
-      for (int64_t d = 0; d < width_; d += kLanes<T>) {
-        Vec<T> values[kPerWord<Word>];
-        for (int part = 0; part < kPerWord<Word>; ++part) values[part] = load(parts[part] + d);
-        store(staged[row] + d, join_words<Word>(values));
-      }
-      if (row + 1 == kLanes<Word> || word + 1 == words_for<Word>(count)) {
-        transpose(staged, row + 1, dim_, by_channel(0, thread).at(0, word - row));
+  // Returns whether all were finite. If not, is_finite() says which.
+  bool copy(const KeyStream& source, Span chunk, int thread) const {
+    const Strips<Word> to = from(0, thread);
+    const int64_t words = words_for<Word>(chunk.size());
+    pack_down([&](int64_t i) { return source(chunk.begin + i); }, chunk.size(), source.dim, to);
+    Vec<uint32_t> nans{};  // 0 · x has an exponent only if it is NaN
+    for (int64_t column = 0; column < source.dim; column += kLanes<Word>) {
+      const Word* values = to.at(0, column);
+      for (int64_t word = 0; word < words; ++word, values += kStrip<Word>) {
+        nans |= Vec<uint32_t>(multiply_add(load(values), Vec<Word>{}, -Vec<T>{}));
       }
     }
+    if (sum_lanes(Vec<T>(nans)) == 0) return true;
+    for (int64_t key = 0; key < chunk.size(); ++key) make_finite(key, source.dim, thread);
+    return false;
   }
 
-  // Asks for the `part`-th of `parts` of the chunk after `keys`. Its rows lie far apart, and would
-  // otherwise be waited for one by one.
-  void prefetch_next(int64_t stream, Span keys, int64_t part, int64_t parts) const {
-    const int64_t count = std::min(kChunkKeys, p_.keys - keys.end);
-    const int64_t b = stream / p_.kv_heads, head = stream % p_.kv_heads;
-    for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) {
-      prefetch_row(x_.row(b, keys.end + i, head), dim_);
-    }
+  // From that even key on.
+  Strips<Word> from(int64_t key, int thread) const {
+    return {strips_.of(thread) + key / kPerWord<Word> * kStrip<Word>, kChunkWords * kStrip<Word>};
   }
 
-  // [key][channel], from that key on.
-  Matrix<Word> by_key(int64_t key, int thread) const {
-    return Matrix<Word>{by_key_.of(thread), padded_words<Word>(dim_)}.at(key, 0);
-  }
-
-  // [channel][key], from that even key on. NaN and inf are 0 here, or 0 · NaN would spoil the rows
-  // that do not see them.
-  Matrix<Word> by_channel(int64_t key, int thread) const {
-    return {by_channel_.of(thread) + key / kPerWord<Word>, kChunkWords};
-  }
-
-  // Whether by_channel() holds that key's true values.
   bool is_finite(int64_t key, int thread) const { return is_finite_.of(thread)[key]; }
 
  private:
-  static bool make_finite(T* row, int64_t width) {
-    return 0 == sum_over<T>(width, [=](auto at) {
-             const Vec<T> value = at.load(row);
-             at.store(row, finite_or_zero(value));
-             return value - value;
-           });
+  void make_finite(int64_t key, int64_t dim, int thread) const {
+    bool& was_finite = is_finite_.of(thread)[key] = true;
+    for (int64_t d = 0; d < dim; ++d) {
+      Element<Word> parts[kPerWord<Word>];
+      Word* word = from(0, thread).at(key / kPerWord<Word>, d);
+      std::memcpy(static_cast<void*>(parts), word, sizeof parts);
+      if (std::isfinite(static_cast<T>(parts[key % kPerWord<Word>]))) continue;
+      parts[key % kPerWord<Word>] = 0, was_finite = false;
+      std::memcpy(word, parts, sizeof parts);
+    }
   }
 
-  const AttentionParams& p_;
-  View x_;
-  int64_t dim_, width_;
-  int layouts_;
-  Scratch<Word> by_key_, by_channel_, staging_;
-  Scratch<T> rows_;
+  Scratch<Word> strips_;
   Scratch<bool> is_finite_;
 };
 

@@ -60,7 +60,7 @@ class DecodingTeacherStage {
     }
     for (int64_t first = 0; first < teacher_.heads; first += heads_at_once_) {
       const Span heads{first, std::min(teacher_.heads, first + heads_at_once_)};
-      compute_logits(b, heads, {keys.begin / kTileKeys, ceil_div(keys.end, kTileKeys)});
+      compute_logits(band, heads, {keys.begin / kTileKeys, ceil_div(keys.end, kTileKeys)});
       run_tasks(parts_, [&](int64_t part, int) {
         if (first == 0) (parts[part] = {&part_masses_[part * stride_], keys.size()}).clear();
         for (int64_t row = part; row < heads.size(); row += parts_) {
@@ -72,18 +72,19 @@ class DecodingTeacherStage {
     for (int64_t part = 0; part < parts_; ++part) total.add(parts[part].mass, parts[part].level);
   }
 
-  void compute_logits(int64_t b, Span heads, Span tiles) const {
+  void compute_logits(const Queries& band, Span heads, Span tiles) const {
     const int64_t per_kv_head = teacher_.heads / teacher_.kv_heads;
     const int64_t pieces = std::min<int64_t>(tiles.size(), 4 * thread_count());
     run_tasks(pieces, [&](int64_t piece, int thread) {
       const int64_t end = tiles.size() * (piece + 1) / pieces;
       for (int64_t i = tiles.size() * piece / pieces; i < end; ++i) {
+        const int64_t keys = band.keys_in(tiles.begin + i);
         for (int64_t kv = heads.begin / per_kv_head; kv * per_kv_head < heads.end; ++kv) {
           const Span rows = heads.overlap({kv * per_kv_head, (kv + 1) * per_kv_head});
-          multiply(rows.size(), kTileKeys, words_for<Word>(teacher_.dim),
-                   queries().at(rows.begin, 0), keys_.get(b, kv, tiles.begin + i, thread),
-                   {&logits_[(rows.begin - heads.begin) * stride_ + i * kTileKeys], stride_},
-                   false);
+          multiply<Word>(
+              rows.size(), keys, words_for<Word>(teacher_.dim), queries().at(rows.begin, 0),
+              keys_.get(band.batch, kv, tiles.begin + i, thread),
+              {&logits_[(rows.begin - heads.begin) * stride_ + i * kTileKeys], stride_}, false);
         }
       }
     });

@@ -45,7 +45,9 @@ void run_stages_in(const IndexerParams& p, RowWork<Accumulator<Word>> job) {
 
 template <class T>
 void run_stages(const IndexerParams& p, RowWork<T> job) {
-  if (p.indices) {
+  // A single query with few heads would not repay packing the keys for its gradients.
+  const bool is_step = p.dq && p.queries == 1 && p.heads <= 2 * kFewHeads && !p.teacher.group;
+  if (p.indices || (is_step && p.keys * p.teacher.pool_size <= 1 << 30)) {
     return with_listed_word<T>(p.q.dtype, p.heads, [&](auto word) {
       with_listed_word<T>(p.teacher.q.dtype, p.teacher.group_size(), [&](auto teacher_word) {
         SparseIndexer<decltype(word), decltype(teacher_word)>(p, job).run();

@@ -29,7 +29,7 @@ void run_job(const IndexerParams& p, const LseJob& job) {
   run_stages<T>(p, [&](ScoreRow<T> row) {
     const auto soft = row.softmax();
     const T lse = soft.row_max + std::log(soft.row_sum);
-    write_row(&lse, 1, job.lse.row(row.batch).from(row.query));
+    write_value(lse, job.lse.row(row.batch), row.query);
   });
 }
 
@@ -138,6 +138,9 @@ void run_job(const IndexerParams& p, const GivenLseJob& job) {
 }
 
 inline void indexer(const IndexerParams& p, const IndexerJob& any_job) {
+  const double per_pair = p.heads * (p.dim + 8.0) * (p.dq ? 3 : 1) + 64 +
+                          p.teacher.heads * (p.teacher.dim + 32.0) * p.teacher.pool_size;
+  const SerialIfSmall serial(p.batch * (p.queries + 2.0) * (p.columns() + 16) * per_pair / 24);
   const bool wide = p.q.dtype == Dtype::kFloat64;
   std::visit([&](const auto& job) { wide ? run_job<double>(p, job) : run_job<float>(p, job); },
              any_job);

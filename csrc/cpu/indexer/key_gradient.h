@@ -52,8 +52,8 @@ class KeyGradientStage {
         const Span run = group->tiles.overlap({first, first + step});
         for (int64_t tile = run.begin; tile < run.end; ++tile) {
           mask_gradient(*group, tile, masked);
-          multiply(p_.dim, group->keys_in(tile), group->count * head_words_,
-                   weighted(group - groups.begin()), masked, sums(b, tile), true);
+          multiply<Word>(p_.dim, group->keys_in(tile), group->count * head_words_,
+                         weighted(group - groups.begin()), masked, sums(b, tile), true);
         }
       }
     });

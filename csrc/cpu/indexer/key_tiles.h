@@ -22,7 +22,6 @@ class KeyTiles {
         words_(words_for<Word>(dim)),
         tiles_(plan.max_tiles * pool_size),
         reused_(reused),
-        staging_(kLanes<Word>, padded_words<Word>(dim)),
         current_(words_, kTileKeys),
         all_{reused ? plan.max_batches : 0, heads, tiles_, words_, kTileKeys} {}
 
@@ -55,8 +54,14 @@ class KeyTiles {
   void pack(int64_t b, int64_t head, int64_t tile, int thread) const {
     const int64_t first = tile * kTileKeys;
     const KeyPlaces places = mask_.places(b);
-    pack_columns([&](int64_t i) { return places.row(k_, first + i, head); }, keys_ - first,
-                 kTileKeys, dim_, staging_.of(thread), place(b, head, tile, thread));
+    const Strips<Word> to = place(b, head, tile, thread);
+    const int64_t count = clamp(keys_ - first, 0, kTileKeys);
+    pack_columns([&](int64_t i) { return places.row(k_, first + i, head); }, count, dim_, to);
+    // The products cover whole sixteens of keys.
+    for (int64_t i = round_up(count, kLanes<Word>); i < round_up(count + !count, 16);
+         i += kLanes<Word>) {
+      for (int64_t word = 0; word < words_; ++word) store(to.at(word, i), Vec<Word>{});
+    }
   }
 
   const Mask& mask_;
@@ -64,7 +69,7 @@ class KeyTiles {
   View k_;
   int64_t pool_size_, keys_, heads_, dim_, words_, tiles_;
   bool reused_;
-  Scratch<Word> staging_, current_;
+  Scratch<Word> current_;
   Buffer<Word> all_;
 };
 

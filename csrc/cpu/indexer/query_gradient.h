@@ -40,8 +40,8 @@ class QueryGradientStage {
         const Span run{tile, std::min(tile + kRunTiles, group.tiles.end)};
         mask_gradient(group, run, masked);
         const int64_t depth = (run.size() - 1) * kTileKeys + group.keys_in(run.end - 1);
-        multiply(group.count * p_.heads, p_.dim, words_for<Word>(depth), masked,
-                 keys(group.batch, tile), sums, tile > group.tiles.begin);
+        multiply<Word>(group.count * p_.heads, p_.dim, words_for<Word>(depth), masked,
+                       keys(group.batch, tile), sums, tile > group.tiles.begin);
       }
       for (int64_t i = 0; i < group.count; ++i) {
         write_query(group.batch, group.first + i, sums.at(i * p_.heads, 0), thread);
@@ -63,7 +63,9 @@ class QueryGradientStage {
   void pack_keys(int64_t b, int64_t tile, int thread) const {
     const Matrix<T> rows{rows_.of(thread), width_};
     fill(rows.data, kPerWord<Word> * width_, T{});
-    for (int64_t word = 0; word < kTileWords; ++word) {
+    // The products cover whole sixteens of keys.
+    const int64_t count = std::min(kTileKeys, round_up(p_.keys - tile * kTileKeys, 16));
+    for (int64_t word = 0; word < words_for<Word>(count); ++word) {
       for (int part = 0; part < kPerWord<Word>; ++part) {
         const int64_t key = tile * kTileKeys + word * kPerWord<Word> + part;
         key < p_.keys ? read_row(p_.k.row(b, key), p_.dim, rows[part])

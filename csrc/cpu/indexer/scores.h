@@ -64,7 +64,7 @@ class ScoreStage {
     }
 
     // In a decoding step with few heads, transposing the keys would cost more than using them.
-    const bool is_step = !reuses_keys_ && p_.queries * heads <= kStepRows;
+    const bool is_step = !reuses_keys_ && rows <= kStepRows;
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       if (tile % kTilesPerCheck == 0) check_interrupt();
       const Strips<Word> keys = is_step ? Strips<Word>{} : keys_.get(group.batch, 0, tile, thread);
@@ -73,8 +73,8 @@ class ScoreStage {
         const int64_t end = std::min(rows, first + kPieceRows);
         is_step ? multiply_in_place(group.batch, tile, std::min(tile + 1, tiles.end - 1), rows,
                                     queries, thread)
-                : multiply(end - first, group.keys_in(tile), words_for<Word>(p_.dim),
-                           queries.at(first, 0), keys, {products, kTileKeys}, false);
+                : multiply<Word>(end - first, group.keys_in(tile), words_for<Word>(p_.dim),
+                                 queries.at(first, 0), keys, {products, kTileKeys}, false);
         for (int64_t row = first; row < end;) {
           const int64_t count = std::min(heads - head, end - row);
           const T* from = products + (row - first) * kTileKeys;
@@ -108,29 +108,28 @@ class ScoreStage {
     std::fill(rows + count, rows + kTileKeys, rows[0]);
   }
 
-  // Among pages it asks for the `next` tile's keys meanwhile, which the hardware cannot foresee.
+  // It asks for the `next` tile's keys meanwhile, which among pages the hardware cannot foresee.
   void multiply_in_place(int64_t b, int64_t tile, int64_t next, int64_t rows, Matrix<Word> queries,
                          int thread) const {
     const View& k = p_.k;
     const Matrix<T> products{products_.of(thread), kTileKeys};
-    if (!p_.page_table && is_whole_vectors<Word>(k.row(), p_.dim)) {
-      const int64_t first = tile * kTileKeys, step = k.leading[1] * size_of(k.dtype);
-      const char* origin = k.row(p_.places(b).sequence, first).data;
-      const int64_t count = std::min(kTileKeys, p_.keys - first);
-      const auto key = [=](int64_t i) {
-        return reinterpret_cast<const Word*>(origin + std::min(i, count - 1) * step);
-      };
-      return dot_rows<Word>(rows, count, queries.stride, queries, key, products);
-    }
+    const int64_t words = words_for<Word>(p_.dim);
+    const int64_t ahead = clamp(4096 / (p_.dim * size_of(k.dtype) + 1), 8, kTileKeys);
     const char* keys[2 * kTileKeys];
     locate(b, tile, keys), locate(b, next, keys + kTileKeys);
+    const auto multiply_as = [&]<class E>(E*) {
+      dot_rows<Word>(rows, std::min(kTileKeys, p_.keys - tile * kTileKeys), words, queries,
+                     StreamedRows<E>{{keys}, ahead}, products);
+    };
+    if constexpr (kPerWord<Word> == 1) {
+      if (has_vectors<T>(k.row())) return with_vectors<T>(k.row(), multiply_as);
+    }
     const Matrix<Word> staged{staged_.of(thread), queries.stride};
-    for (int64_t i = 0; i < kTileKeys && !is_whole_vectors<Word>(k.row(), p_.dim); ++i) {
+    for (int64_t i = 0; i < kTileKeys && !is_words<Word>(k.row(), p_.dim); ++i) {
       read_padded({const_cast<char*>(keys[i]), k.dtype, k.stride}, p_.dim, staged[i]);
       keys[i] = reinterpret_cast<const char*>(staged[i]);
     }
-    dot_rows<Word>(rows, kTileKeys, queries.stride, queries, StreamedRows<Word>{{keys}, kTileKeys},
-                   products);
+    multiply_as(queries.data);
   }
 
   template <bool KeepSigns>

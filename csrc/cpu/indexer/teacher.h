@@ -67,9 +67,10 @@ class TeacherStage {
     const Span tiles = teacher_.tokens(band.tiles);
     const int64_t origin = band.offset(rows.begin, 0) * teacher_.pool_size;
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      multiply(rows.size(), band.keys_in(tile, teacher_.pool_size), words_for<Word>(teacher_.dim),
-               queries, keys_.get(band.batch, kv_head, tile, thread),
-               {&work_.scores[origin + tile * kTileKeys], band.stride * teacher_.pool_size}, false);
+      multiply<Word>(
+          rows.size(), band.keys_in(tile, teacher_.pool_size), words_for<Word>(teacher_.dim),
+          queries, keys_.get(band.batch, kv_head, tile, thread),
+          {&work_.scores[origin + tile * kTileKeys], band.stride * teacher_.pool_size}, false);
     }
   }
 

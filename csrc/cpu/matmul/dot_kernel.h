@@ -1,8 +1,9 @@
-// A small tile as dot products, with the vectors running along the inner dimension. Such a product
-// is bound by memory, so each operand is read once, a piece at a time, and never copied whole.
+// A tile of few rows as dot products, with the vectors running along the inner dimension. Such a
+// product is bound by memory, so b is read once, and where it lies if it is stored by columns.
 #pragma once
 
 #include "csrc/cpu/matmul/blocks.h"
+#include "csrc/cpu/tile/listed_rows.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -10,164 +11,196 @@ template <class Value>
 class DotKernel {
  public:
   using T = Value;
-  static constexpr int64_t kMaxRows = kSmallSide, kMaxColumns = kSmallSide;
-  static constexpr int64_t kRowStep = 1, kColumnStep = 1;
-  static constexpr int64_t kDepth = 512;
+  static constexpr int64_t kMaxRows = 48, kMaxColumns = 256;
+  static constexpr int64_t kRowStep = 1, kColumnStep = kListedColumns;
+  static constexpr int64_t kDepth = 128 * kLanes<T>;
+  static constexpr bool kWritesWholeVectors = false;
 
-  static int64_t scratch_size(int64_t, int64_t, int64_t) {
-    return 2 * kSmallSide * kDepth + kLaneSums + kSmallSide * kSmallSide + staging_size<T>(kDepth);
+  static double cycles(const Product& p) {
+    if (p.m > kSmallSide) return kInfinity<double>;
+    const double vectors = ceil_div(p.k, kLanes<T>), pairs = 1.0 * p.m * p.n;
+    const double left = p.m * cycles_to_read(p.a, p.m, p.k);
+    const double right = is_interleaved(p.a, p.b, p.m, p.n, p.k)
+                             ? pairs * 0.03
+                             : p.n * cycles_to_read(p.b.transposed(), p.n, p.k);
+    return (pairs + 0.3 * p.n) * (vectors / 2 + 2.5 + cycles_to_read(p.out, p.m, p.n)) +
+           p.k * (left + right);
   }
 
-  DotKernel(int64_t, int64_t, int64_t, T* scratch)
-      : a_{scratch, kDepth},
-        b_{a_[kSmallSide], kDepth},
-        lane_sums_(b_[kSmallSide]),
-        result_{lane_sums_ + kLaneSums, kSmallSide},
-        staging_(result_[kSmallSide]) {}
+  static int64_t scratch_size(int64_t m, int64_t n, int64_t depth) {
+    return (m + std::min(n, kStagedColumns)) * spaced_stride<T>(depth);
+  }
 
-  void add(MatrixView a, MatrixView b, int64_t m, int64_t n, int64_t depth, bool accumulate) {
-    if (!accumulate) fill(lane_sums_, m * kSmallSide * kLanes<T>, T{});
-    read(a, m, depth, a_);
-    interleaved_ = is_interleaved(b, n);
-    if (interleaved_) return add_interleaved(a, b, m, n, depth);
+  DotKernel(const Product& p, int64_t m, int64_t depth, T* scratch)
+      : may_reorder_(!p.rows_are_independent),
+        a_(scratch),
+        b_(scratch + m * spaced_stride<T>(depth)) {}
 
-    read(b.transposed(), n, depth, b_);
-    constexpr auto kShapes = std::make_integer_sequence<int, kSide * kSide>{};
-    for (int64_t i = 0; i < m; i += kSide) {
-      for (int64_t j = 0; j < n; j += kSide) {
-        dots(std::min<int64_t>(kSide, m - i), std::min<int64_t>(kSide, n - j), kShapes)(
-            a_[i], b_[j], depth, lane_sums(i, j));
+  void add(MatrixView a, MatrixView b, int64_t m, int64_t n, int64_t depth, Sums<T> c) const {
+    const Row column = b.transposed().row(0);
+    if (m * n == 1 && may_reorder_ && a.dtype == b.dtype && has_vectors<T>(a.row(0)) &&
+        has_vectors<T>(column)) {
+      return with_vectors<T>(column, [&](const auto* y) {
+        const auto* x = reinterpret_cast<decltype(y)>(a.data);
+        const T dot = one_dot(x, y, depth);
+        c.to[0][0] = c.from.data ? c.from[0][0] + dot : dot;
+      });
+    }
+    if constexpr (kCanPermute) {
+      if (is_interleaved(a, b, m, n, depth) && may_reorder_) {
+        const int64_t whole = depth - depth % kPart;
+        with_vectors<T>(b.row(0), [&]<class E>(E* right) {
+          add_interleaved<E>({reinterpret_cast<E*>(a.data), a.row_stride}, right, m, n, whole, c);
+        });
+        if (whole == depth) return;
+        return add(a.at(0, whole), b.at(whole, 0), m, n, depth - whole, {c.to, c.to});
       }
     }
-  }
-
-  Matrix<T> result(int64_t m, int64_t n) const {
-    for (int64_t i = 0; i < m; ++i) {
-      for (int64_t j = 0; j < n; ++j) {
-        const T* parts = lane_sums(i, 0);
-        Vec<T> sums{};
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          sums[lane] = parts[interleaved_ ? lane * n + j : j * kLanes<T> + lane];
-        }
-        result_[i][j] = sum_lanes(sums);
-      }
+    const Matrix<T> left = as_rows(a, m, depth, a_);
+    // Many rows repay widening b once.
+    if (has_vectors<T>(column) && (b.dtype == kDtypeOf<T> || m <= 3 * kListedRows)) {
+      return with_vectors<T>(column, [&](const auto* data) {
+        add_dots(left, SpacedRows{data, b.column_stride}, m, n, depth, c);
+      });
     }
-    return result_;
-  }
-
-  // Whether b is short rows back to back, which this kernel multiplies as they lie.
-  static bool is_interleaved(MatrixView b, int64_t n) {
-    return kCanPermute && n > 1 && b.column_stride == 1 && b.row_stride == n;
+    for (int64_t j = 0; j < n; j += kStagedColumns) {
+      const int64_t count = std::min(kStagedColumns, n - j);
+      const Matrix<T> right = as_rows(b.at(0, j).transposed(), count, depth, b_);
+      add_dots(left, SpacedRows<T>{right.data, right.stride}, m, count, depth, c.at(0, j));
+    }
   }
 
  private:
   static constexpr bool kCanPermute = std::is_same_v<T, float> && FULMEN_VECTOR_BYTES > 16;
-  static constexpr int kSide = FULMEN_VECTOR_BYTES == 64 ? 5 : 3;  // of the sums in registers
-  static constexpr int kInterleavedRows = 8;
-  static constexpr int64_t kAhead = 2 * kDepth;
-  static constexpr int64_t kLaneSums = kSmallSide * kSmallSide * kLanes<T>;
+  static constexpr int64_t kStagedColumns = 16;
+  static constexpr int64_t kPart = 256;  // of an interleaved depth, which the L1 cache holds
 
-  T* lane_sums(int64_t i, int64_t j) const { return lane_sums_ + (i * kSmallSide + j) * kLanes<T>; }
+  // Several sums, as one would leave the multipliers waiting on their own results.
+  template <class E>
+  static T one_dot(const E* x, const E* y, int64_t depth) {
+    Vec<T> sums[4] = {};
+    const auto add = [&](auto at, int i) { sums[i] += at.load(x) * at.load(y); };
+    int64_t d = 0;
+    for (; d + 4 * kLanes<T> <= depth; d += 4 * kLanes<T>) {
+      FULMEN_UNROLL
+      for (int i = 0; i < 4; ++i) add(WholeVector<T>{d + i * kLanes<T>}, i);
+    }
+    for_each_vector<T>(Span{d, depth}, [&](auto at) { add(at, 0); });
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
 
-  void read(MatrixView from, int64_t rows, int64_t depth, Matrix<T> to) const {
-    read_block(from, rows, depth, to, staging_);
-    if (depth % kLanes<T> == 0) return;
-    for (int64_t i = 0; i < rows; ++i) fill(to[i] + depth, kLanes<T> - depth % kLanes<T>, T{});
+  template <class E>
+  static void add_dots(Matrix<T> a, SpacedRows<E> b, int64_t m, int64_t n, int64_t depth,
+                       Sums<T> c) {
+    const auto add_columns = [&](Span columns, auto width) __attribute__((always_inline)) {
+      // As in dot_rows, few rows choose their tile once.
+      const int64_t step = m <= kListedRows ? columns.size() : width.value;
+      for (int64_t begin = columns.begin; begin < columns.end; begin += step) {
+        for_each_row_tile(m, [&](int64_t first, auto height) __attribute__((always_inline)) {
+          for (int64_t j = begin; j < begin + step; j += width.value) {
+            Vec<T, kListedColumns> dots[height.value];
+            dot_tile<height.value, width.value>(
+                depth, a.at(first, 0), b, j, first == 0,
+                [&](int r) { return reinterpret_cast<T*>(dots + r); });
+            FULMEN_UNROLL
+            for (int r = 0; r < height.value; ++r) {
+              Vec<T, kListedColumns> before{};
+              if (c.from.data) std::memcpy(&before, c.from[first + r] + j, width.value * sizeof(T));
+              dots[r] += before;
+              std::memcpy(c.to[first + r] + j, dots + r, width.value * sizeof(T));
+            }
+          }
+        });
+      }
+    };
+    const int64_t fours = n - n % kListedColumns;
+    add_columns({0, fours}, std::integral_constant<int, kListedColumns>{});
+    add_columns({fours, n}, std::integral_constant<int, 1>{});
+  }
+
+  // Whether b is short rows back to back, which this kernel multiplies as they lie.
+  static bool is_interleaved(MatrixView a, MatrixView b, int64_t m, int64_t n, int64_t depth) {
+    const bool sized = m <= kSmallSide && n > 1 && n <= kStagedColumns && depth >= kPart;
+    return kCanPermute && sized && b.row_stride == n && has_vectors<T>(b.row(0)) &&
+           a.column_stride == 1 && a.dtype == b.dtype;
   }
 
   // A vector of depths takes n vectors of b. Rather than sort those into columns, pass j multiplies
-  // the j-th of them by a's elements, permuted to match; result() sorts the sums instead.
-  void add_interleaved(MatrixView a, MatrixView b, int64_t m, int64_t n, int64_t depth) const {
-    if constexpr (kCanPermute) {
-      Row flat = b.row(0);
-      if (depth % kLanes<T> != 0 || b.dtype == Dtype::kFloat64) {
-        read_row(flat, depth * n, b_.data);
-        fill(b_.data + depth * n, (round_up(depth, kLanes<T>) - depth) * n, T{});
-        flat = {reinterpret_cast<char*>(b_.data), Dtype::kFloat32, 1};
+  // the j-th of them by a's elements, permuted to match. The sums are sorted instead.
+  template <class E>
+  static void add_interleaved(Matrix<E> a, const E* b, int64_t m, int64_t n, int64_t depth,
+                              Sums<T> c) {
+    NearbyLanes depths[kStagedColumns];  // of each lane: (j · lanes + lane) / n, exactly
+    for (int64_t j = 0; j < n; ++j) {
+      const auto place =
+          __builtin_convertvector(lane_numbers<T>(), Vec<T>) + (j * kLanes<T> + 0.5f);
+      depths[j] = NearbyLanes(__builtin_convertvector(place / static_cast<T>(n), Vec<int32_t>));
+    }
+    alignas(64) T widened[kSmallSide][kPart + 16],
+        lane_sums[kSmallSide][(kStagedColumns + 1) * kLanes<T>];
+    for (int64_t i = 0; i < m; ++i) fill(lane_sums[i], n * kLanes<T>, T{});
+    for (int64_t begin = 0; begin < depth; begin += kPart) {
+      Matrix<T> left{widened[0], kPart + 16};
+      if constexpr (std::is_same_v<E, T>) left = a.at(0, begin);
+      for (int64_t i = 0; i < m && !std::is_same_v<E, T>; ++i) {
+        const E* from = a[i] + begin;
+        for_each_line<E>([&](int64_t d, bool begins_line) __attribute__((always_inline)) {
+          if (begins_line) __builtin_prefetch(from + kDepth + d, 0, 2);
+          store(widened[i] + d, load_as_float(from + d));
+        });
       }
-      with_elements(flat, [&](const auto* source) {
-        using E = std::decay_t<decltype(*source)>;
-        if constexpr (sizeof(E) < 8) {
-          constexpr auto kShapes = std::make_integer_sequence<int, kInterleavedRows>{};
-          for (int64_t i = 0; i < m; i += kInterleavedRows) {
-            const auto kernel = passes<E>(std::min<int64_t>(kInterleavedRows, m - i), kShapes);
-            for (int64_t j = 0; j < n; ++j) {
-              // Each pass prefetches a share of a later piece, so that memory never rests.
-              const auto* later_a =
-                  reinterpret_cast<const E*>(a.at(i + j < m ? i + j : i, kAhead).data);
-              kernel(a_[i], source, n, j, depth, lane_sums(i, j), later_a,
-                     source + (kAhead * n + j * depth));
-            }
-          }
+      for_each_row_tile<6>(m, [&](int64_t first, auto height) {
+        for (int64_t j = 0; j < n; ++j) {
+          // Each pass prefetches a share of the next piece, so that memory never rests.
+          const E* later_a = a[first + j < m ? first + j : first] + begin + kDepth;
+          add_pass<height.value>(left.at(first, 0), b + begin * n, later_a, n, j, depths[j],
+                                 lane_sums + first);
         }
+      });
+    }
+    for (int64_t i = 0; i < m; ++i) {
+      fill(lane_sums[i] + n * kLanes<T>, kLanes<T>, T{});
+      for_each_vector<T>(n, [&](auto at) {
+        Vec<T> sum{};
+        for (int lane = 0; lane < kLanes<T>; ++lane)
+          sum += load(lane_sums[i] + lane * n + at.offset);
+        c.put(i, at, sum);
       });
     }
   }
 
-  template <class E, int Rows>
-  static void add_pass(const T* a, const E* b, int64_t n, int64_t j, int64_t depth, T* lane_sums,
-                       const E* later_a, const E* later_b) {
-    // The depth of each lane: (j · lanes + lane) / n, exactly.
-    const auto place = __builtin_convertvector(lane_numbers<T>(), Vec<T>) + (j * kLanes<T> + 0.5f);
-    const auto depths = __builtin_convertvector(place / static_cast<T>(n), Vec<int32_t>);
-    Vec<T> sums[Rows] = {};
-    b += j * kLanes<T>;
-    for (int64_t d = 0; d < depth; d += kLanes<T>, b += n * kLanes<T>) {
-      __builtin_prefetch(later_a + d, 0, 2);
-      __builtin_prefetch(later_b + d, 0, 2);
-      const Vec<T> mixed = load_as_float(b);
+  // Calls body(offset, whether it begins a cache line) for each vector of a part.
+  template <class E, class Body>
+  FULMEN_INLINE static void for_each_line(Body body) {
+    constexpr int kLine = 64 / sizeof(E);
+    _Pragma("GCC unroll 1") for (int64_t line = 0; line < kPart; line += kLine) {
       FULMEN_UNROLL
-      for (int i = 0; i < Rows; ++i) sums[i] += permute(load(a + i * kDepth + d), depths) * mixed;
+      for (int d = 0; d < kLine; d += kLanes<T>) body(line + d, d == 0);
     }
+  }
+
+  template <int Rows, class E>
+  static void add_pass(Matrix<T> a, const E* b, const E* later_a, int64_t n, int64_t j,
+                       const NearbyLanes spread, T (*lane_sums)[(kStagedColumns + 1) * kLanes<T>]) {
+    const E *mixed = b + j * kLanes<T>, *later_b = b + kDepth * n + j * kPart;
+    Vec<T> sums[Rows] = {};
+    for_each_line<E>([&](int64_t d, bool begins_line) __attribute__((always_inline)) {
+      if (begins_line && std::is_same_v<E, T>) __builtin_prefetch(later_a + d, 0, 2);
+      if (begins_line) __builtin_prefetch(later_b + d, 0, 2);
+      const Vec<T> values = load_as_float(mixed);
+      mixed += n * kLanes<T>;
+      FULMEN_UNROLL
+      for (int i = 0; i < Rows; ++i) sums[i] += spread.of(a[i] + d) * values;
+    });
     FULMEN_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      T* to = lane_sums + i * kSmallSide * kLanes<T>;
+      T* to = lane_sums[i] + j * kLanes<T>;
       store(to, load(to) + sums[i]);
     }
   }
 
-  template <class E, int... I>
-  static auto passes(int64_t rows, std::integer_sequence<int, I...>) {
-    static constexpr decltype(&add_pass<E, 1>) kKernels[] = {add_pass<E, I + 1>...};
-    return kKernels[rows - 1];
-  }
-
-  template <int Rows, int Columns>
-  static void add_dots(const T* a, const T* b, int64_t depth, T* lane_sums) {
-    Vec<T> sums[Rows][Columns] = {};
-    for (int64_t d = 0; d < depth; d += kLanes<T>) {
-      Vec<T> columns[Columns];
-      FULMEN_UNROLL
-      for (int j = 0; j < Columns; ++j) columns[j] = load(b + j * kDepth + d);
-      FULMEN_UNROLL
-      for (int i = 0; i < Rows; ++i) {
-        const Vec<T> row = load(a + i * kDepth + d);
-        FULMEN_UNROLL
-        for (int j = 0; j < Columns; ++j) sums[i][j] += row * columns[j];
-      }
-    }
-    FULMEN_UNROLL
-    for (int i = 0; i < Rows; ++i) {
-      FULMEN_UNROLL
-      for (int j = 0; j < Columns; ++j) {
-        T* to = lane_sums + (i * kSmallSide + j) * kLanes<T>;
-        store(to, load(to) + sums[i][j]);
-      }
-    }
-  }
-
-  template <int... I>
-  static auto dots(int64_t rows, int64_t columns, std::integer_sequence<int, I...>) {
-    static constexpr decltype(&add_dots<1, 1>) kKernels[] = {
-        add_dots<I / kSide + 1, I % kSide + 1>...};
-    return kKernels[(rows - 1) * kSide + columns - 1];
-  }
-
-  Matrix<T> a_, b_;
-  T* lane_sums_;
-  Matrix<T> result_;
-  T* staging_;
-  bool interleaved_ = false;
+  bool may_reorder_;  // a sum, as suits the shape
+  T *a_, *b_;
 };
 
 }  // namespace fulmen::cpu::FULMEN_ISA

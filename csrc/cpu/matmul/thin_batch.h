@@ -64,7 +64,8 @@ constexpr int64_t kLargeSide = 64, kThinEntries = 8;
 
 inline bool shares_large_left(const Product& p) {
   return p.batch.size() == 1 && p.summed.empty() && !p.input && p.batch[0].strides.a == 0 &&
-         p.batch[0].size >= kThinEntries && p.n <= kSmallSide && std::min(p.m, p.k) >= kLargeSide;
+         p.batch[0].size >= kThinEntries && p.n <= kSmallSide && std::min(p.m, p.k) >= kLargeSide &&
+         !p.rows_are_independent;
 }
 
 // The shared operand's gradient.

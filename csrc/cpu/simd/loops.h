@@ -2,48 +2,67 @@
 // in the loop and a partial one at its end.
 #pragma once
 
-#include "csrc/cpu/simd/vec.h"
+#include "csrc/cpu/simd/elements.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
+// Both take arrays of any E for which kVectorises<T, E> holds.
 template <class T>
 struct WholeVector {
   int64_t offset;
+  static constexpr int count = kLanes<T>;
 
-  FULMEN_INLINE Vec<T> load(const T* array) const { return FULMEN_ISA::load(array + offset); }
-  FULMEN_INLINE void store(T* array, Vec<T> v) const { FULMEN_ISA::store(array + offset, v); }
+  template <class E>
+  FULMEN_INLINE Vec<T> load(const E* array) const {
+    if constexpr (std::is_same_v<E, T>) {
+      return FULMEN_ISA::load(array + offset);
+    } else {
+      return load_as_float(array + offset);
+    }
+  }
+
+  template <class E>
+  FULMEN_INLINE void store(E* array, Vec<T> v) const {
+    if constexpr (std::is_same_v<E, T>) {
+      FULMEN_ISA::store(array + offset, v);
+    } else {
+      store_float_as(array + offset, v);
+    }
+  }
+
   FULMEN_INLINE Vec<T> pad(Vec<T> v, T) const { return v; }
 };
 
 template <class T>
 struct PartialVector {
   int64_t offset;
-  int count;
+  int count;  // from 1 to kLanes - 1
 
   // The lanes past the end are 0.
-  FULMEN_INLINE Vec<T> load(const T* array) const {
-#if FULMEN_VECTOR_BYTES == 64
-    return Vec<T>(_mm512_maskz_loadu_epi8(byte_mask(), array + offset));
-#else
-    Vec<T> v{};
-    std::memcpy(&v, array + offset, count * sizeof(T));
-    return v;
-#endif
+  template <class E>
+  FULMEN_INLINE Vec<T> load(const E* array) const {
+    if constexpr (std::is_same_v<E, T>) {
+      return load_part<Vec<T>>(array + offset, count);
+    } else {
+      const auto bits = load_part<HalfWidthVec>(array + offset, count);
+      return load_as_float(reinterpret_cast<const E*>(&bits));
+    }
   }
 
-  FULMEN_INLINE void store(T* array, Vec<T> v) const {
-#if FULMEN_VECTOR_BYTES == 64
-    _mm512_mask_storeu_epi8(array + offset, byte_mask(), __m512i(v));
-#else
-    std::memcpy(array + offset, &v, count * sizeof(T));
-#endif
+  template <class E>
+  FULMEN_INLINE void store(E* array, Vec<T> v) const {
+    if constexpr (std::is_same_v<E, T>) {
+      store_part(array + offset, v, count);
+    } else {
+      HalfWidthVec bits;
+      store_float_as(reinterpret_cast<E*>(&bits), v);
+      store_part(array + offset, bits, count);
+    }
   }
 
   FULMEN_INLINE Vec<T> pad(Vec<T> v, T fill) const {
     return lane_numbers<T>() < count ? v : splat(fill);
   }
-
-  FULMEN_INLINE uint64_t byte_mask() const { return (uint64_t{1} << count * sizeof(T)) - 1; }
 };
 
 template <class T, class Body>
@@ -64,10 +83,12 @@ FULMEN_INLINE T sum_over(int64_t size, Term term) {
   constexpr int64_t kRun = 32 * kLanes<T>;
   Vec<T> total{};
   for (int64_t i = 0; i < size; i += kRun) {
-    Vec<T> run{};
-    for_each_vector<T>(Span{i, std::min(size, i + kRun)},
-                       [&](auto at) { run += at.pad(term(at), 0); });
-    total += run;
+    Vec<T> run{}, other{};  // in turns, so that neither is waited for
+    for_each_vector<T>(Span{i, std::min(size, i + kRun)}, [&](auto at) {
+      const Vec<T> sum = run + at.pad(term(at), 0);
+      run = other, other = sum;
+    });
+    total += run + other;
   }
   return sum_lanes(total);
 }

@@ -1,4 +1,4 @@
-// exp and log of a vector. fp32 is good to about one ulp; fp64 calls the C library per lane.
+// exp and log of a vector. Both are good to about one ulp.
 #pragma once
 
 #include "csrc/cpu/simd/vec.h"
@@ -46,14 +46,33 @@ FULMEN_INLINE Vec<float> log(Vec<float> x) {
   return x >= 0 ? result : splat(std::numeric_limits<float>::quiet_NaN());
 }
 
-FULMEN_INLINE Vec<double> exp(Vec<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
-  return x;
+// The same two in fp64, with longer series.
+constexpr double kWideLn2High = 0x1.62e42fefa3800p-1, kWideLn2Low = 0x1.ef35793c76730p-45;
+
+FULMEN_INLINE Vec<double> exp(Vec<double> argument) {
+  constexpr double kLowest = -708, kRounder = 0x1.8p52 + 1023;
+  const Vec<double> x = min(splat(710.0), argument);
+  const Vec<double> rounded = x * 1.4426950408889634 + kRounder, n = rounded - kRounder;
+  const Vec<double> r = (x - n * kWideLn2High) - n * kWideLn2Low;
+  double factorial = 6227020800;  // of 13
+  Vec<double> series = splat(1 / factorial);
+  FULMEN_UNROLL
+  for (int i = 13; i > 0; --i) series = series * r + 1 / (factorial /= i);
+  return x < kLowest ? Vec<double>{} : series * Vec<double>(Vec<uint64_t>(rounded) << 52);
 }
 
 FULMEN_INLINE Vec<double> log(Vec<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = std::log(x[i]);
-  return x;
+  constexpr uint64_t kSqrtHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000;
+  const Vec<uint64_t> biased = (Vec<uint64_t>(x) + (kOne - kSqrtHalf)) >> 52;
+  const auto m = Vec<double>(Vec<uint64_t>(x) + kOne - (biased << 52));
+  const Vec<double> s = (m - 1.0) / (m + 1.0), s2 = s * s;
+  Vec<double> tail{};
+  FULMEN_UNROLL
+  for (int i = 21; i > 1; i -= 2) tail = (tail + 2.0 / i) * s2;
+  const auto exponent = Vec<double>(biased | Vec<uint64_t>(splat(0x1p52))) - (0x1p52 + 1023);
+  const Vec<double> result =
+      exponent * kWideLn2High + (2.0 * s + (s * tail + exponent * kWideLn2Low));
+  return x >= 0 ? result : splat(std::numeric_limits<double>::quiet_NaN());
 }
 
 }  // namespace fulmen::cpu::FULMEN_ISA

@@ -162,10 +162,10 @@ struct EveryOtherOfFour {
   }
 };
 
-// Every other group of four lanes, of a and then of b. It too is one instruction.
-template <int First>
-struct EveryOtherFour {
-  static constexpr int lane(int i, int) { return (i / 4 * 2 + First) * 4 + i % 4; }
+// Every other group of so many lanes, of a and then of b. It too is one instruction.
+template <int First, int Group>
+struct EveryOtherGroup {
+  static constexpr int lane(int i, int) { return (i / Group * 2 + First) * Group + i % Group; }
 };
 
 // GCC would otherwise load the vector again for each use.
@@ -187,28 +187,45 @@ FULMEN_INLINE V rounded_product(V a, T b) {
   return product;
 }
 
-#if FULMEN_VECTOR_BYTES > 16
-// Lane i is v[lanes[i]].
-FULMEN_INLINE Vec<float> permute(Vec<float> v, Vec<int32_t> lanes) {
+// Lane i of the result is from[lanes[i]]. The lanes ascend, and span at most half a vector.
+class NearbyLanes {
+ public:
+  NearbyLanes() = default;
+
+  // AVX2 permutes within halves much faster than across them.
+  FULMEN_INLINE explicit NearbyLanes(Vec<int32_t> lanes)
+      : first_(FULMEN_VECTOR_BYTES == 32 ? std::min(lanes[0], 4) : 0), lanes_(lanes - first_) {}
+
+  FULMEN_INLINE Vec<float> of(const float* from) const {
 #if FULMEN_VECTOR_BYTES == 64
-  return _mm512_permutexvar_ps(__m512i(lanes), v);
+    return _mm512_permutexvar_ps(__m512i(lanes_), load(from));
+#elif FULMEN_VECTOR_BYTES == 32
+    const __m256i half = _mm256_broadcastsi128_si256(__m128i(load<float, 4>(from + first_)));
+    return Vec<float>(_mm256_shuffle_epi8(half, __m256i(lanes_ * 0x04040404 + 0x03020100)));
 #else
-  return _mm256_permutevar8x32_ps(v, __m256i(lanes));
+    return Vec<float>{from[lanes_[0]], from[lanes_[1]], from[lanes_[2]], from[lanes_[3]]};
 #endif
-}
-#else
-Vec<float> permute(Vec<float> v, Vec<int32_t> lanes);  // no instruction, and so no caller
-#endif
+  }
+
+ private:
+  int32_t first_;
+  Vec<int32_t> lanes_;
+};
+
+template <int Distance>
+struct Exchanged {
+  static constexpr int lane(int i, int) { return i ^ Distance; }
+};
 
 // Combines all lanes as a balanced tree.
-template <class V, class Combine>
+template <class V, class Combine, int Distance = kLanes<Lane<V>> / 2>
 FULMEN_INLINE Lane<V> reduce(V v, Combine combine) {
-  constexpr int kCount = kLanes<Lane<V>>;
-  FULMEN_UNROLL
-  for (int n = kCount; n > 1; n /= 2) {
-    v = combine(interleave<0>(v, v), interleave<kCount / 2>(v, v));
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    return reduce<V, Combine, Distance / 2>(combine(v, shuffle<Exchanged<Distance>>(v, v)),
+                                            combine);
   }
-  return v[0];
 }
 
 // The lambdas capture, because GCC compiles a function-pointer conversion for the default target.
@@ -237,7 +254,7 @@ FULMEN_INLINE void store_four_sums(const Vec<float> (&v)[Rows][4], To to) {
       FULMEN_UNROLL
       for (int r = 0; r < pairs; ++r) {
         const Vec<float> a = sums[2 * r], b = sums[2 * r + 1];
-        sums[r] = shuffle<EveryOtherFour<0>>(a, b) + shuffle<EveryOtherFour<1>>(a, b);
+        sums[r] = shuffle<EveryOtherGroup<0, 4>>(a, b) + shuffle<EveryOtherGroup<1, 4>>(a, b);
       }
     }
     FULMEN_UNROLL

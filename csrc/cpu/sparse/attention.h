@@ -3,7 +3,6 @@
 #pragma once
 
 #include "csrc/cpu/simd/math.h"
-#include "csrc/cpu/sparse/key_sums.h"
 #include "csrc/cpu/sparse/products.h"
 #include "csrc/cpu/sparse/scatter.h"
 
@@ -29,24 +28,25 @@ class SparseAttention {
         weights_(schedule_.places, entries_, terms_ * group_, columns_),
         products_(tile_, entries_, group_, dim_),
         scatter_(p.grad_out ? schedule_.places : 0, tile_.queries, terms_, group_, dim_),
-        dk_(p.batch * p.kv_heads, p.grad_out ? p.keys : 0, p.dim),
-        dv_(p.batch * p.kv_heads, p.dv ? p.keys : 0, p.value_dim) {}
+        dk_(p.dk, p.batch, p.keys, p.kv_heads, p.dim, schedule_.slots, 1.0 * p.queries * columns_),
+        dv_(p.dv, p.batch, p.keys, p.kv_heads, p.value_dim, schedule_.slots,
+            1.0 * p.queries * columns_) {}
 
   void run() const {
     const int64_t width = round_up(p_.dim, kLanes<T>),
                   of_values = round_up(p_.value_dim, kLanes<T>);
-    schedule_.run([&](auto... tile) { run_tile(tile...); },
-                  [&](int64_t stream, int64_t place, Owner owner) {
-                    if (p_.dv) {
-                      scatter_.add(place, owner, {{0, 1}, {0, width}, dk_.of(stream)});
-                      scatter_.add(place, owner, {{1, 2}, {0, of_values}, dv_.of(stream)});
-                    } else {  // the values are the keys' first channels, so one product serves both
-                      scatter_.add(place, owner, {{0, 2}, {0, of_values}, dk_.of(stream)});
-                      scatter_.add(place, owner, {{0, 1}, {of_values, width}, dk_.of(stream)});
-                    }
-                  });
-    dk_.write(p_.dk, p_.kv_heads);
-    dv_.write(p_.dv, p_.kv_heads);
+    schedule_.run(
+        [&](auto... tile) { run_tile(tile...); },
+        [&](int64_t slot, int64_t place, Owner owner) {
+          if (p_.dv) {
+            scatter_.add(place, owner, {{0, 1}, {0, width}, dk_.of(slot)});
+            scatter_.add(place, owner, {{1, 2}, {0, of_values}, dv_.of(slot)});
+          } else {  // the values are the keys' first channels, so one product serves both
+            scatter_.add(place, owner, {{0, 2}, {0, of_values}, dk_.of(slot)});
+            scatter_.add(place, owner, {{0, 1}, {of_values, width}, dk_.of(slot)});
+          }
+        },
+        [&](int64_t slot, int64_t stream) { dk_.write(slot, stream), dv_.write(slot, stream); });
   }
 
  private:
@@ -65,8 +65,7 @@ class SparseAttention {
     const TileShape shape(p_, p_.batch * p_.kv_heads, group_, dim_ * sizeof(T), query_bytes());
     const auto is_near = [&](const View& x, int64_t dim) {
       const int64_t step = x.leading[1] * sizeof(T);
-      return is_whole_vectors<Word>(x.row(), dim) &&
-             step <= kNearBytes / std::max<int64_t>(p_.keys, 1);
+      return is_words<Word>(x.row(), dim) && step <= kNearBytes / std::max<int64_t>(p_.keys, 1);
     };
     const bool may = shape.queries > 1 && !p_.grad_out && !p_.page_table;
     return may && is_near(p_.k, p_.dim) && is_near(p_.v, p_.value_dim) ? shape.in_place() : shape;
@@ -81,14 +80,6 @@ class SparseAttention {
     int64_t key_heads = clamp(p_.kv_heads / tasks, 1, 16);
     while (p_.kv_heads % key_heads != 0) --key_heads;
     return {key_heads, 1};
-  }
-
-  static int64_t longest_list(const Mask& mask) {
-    int64_t longest = mask.slots;
-    for (int64_t row = 0; row < mask.batch * mask.queries && !mask.indices; ++row) {
-      longest = std::max(longest, mask.visible(row / mask.queries, row % mask.queries).size());
-    }
-    return longest;
   }
 
   double query_bytes() const {
@@ -120,7 +111,7 @@ class SparseAttention {
     if (!p_.grad_out) {
       for_each_row([&](int64_t i, int64_t h, int64_t size) {
         const T lse = softmax(weights.of(i)[h], size, q.head(i, h)).lse;
-        write_row(&lse, 1, p_.lse.row(b, q.head(i, h)).from(q.query(i)));
+        write_value(lse, p_.lse.row(b, q.head(i, h)), q.query(i));
       });
       return products_.pv(tile, weights, v, own(p_.out, p_.value_dim), thread);
     }
@@ -143,7 +134,8 @@ class SparseAttention {
                                  at.store(row, logit);
                                  return logit;
                                }));
-    const T row_max = std::isinf(highest) ? 0 : highest, sink_weight = std::exp(sink - row_max);
+    const T row_max = std::isinf(highest) ? 0 : highest,
+            sink_weight = p_.sink ? std::exp(sink - row_max) : 0;
     const T total = sink_weight + sum_over<T>(size, [=](auto at) {
                       const Vec<T> weight = exp(at.load(row) - row_max);
                       at.store(row, weight);
@@ -163,7 +155,7 @@ class SparseAttention {
       at.store(d_row, at.load(row) * ((at.load(d_row) - mean) + d_lse) * scale);
     });
     const T d_sink = sink_share == 0 ? 0 : sink_share * (d_lse - mean);
-    write_row(&d_sink, 1, p_.dsink.row(b, head).from(t));
+    if (p_.sink) write_value(d_sink, p_.dsink.row(b, head), t);
   }
 
   const AttentionParams& p_;

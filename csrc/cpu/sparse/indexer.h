@@ -1,11 +1,11 @@
 // The indexer's stages over selected keys, a tile of queries at a time. No two queries share a
 // product, so each head's q·k is kept, and the gradients come from d(q·k) = dI · w · f′(q·k).
+// It also serves the gradients of single queries over ranges.
 #pragma once
 
 #include "csrc/cpu/indexer/score_function.h"
 #include "csrc/cpu/indexer/score_row.h"
 #include "csrc/cpu/indexer/teacher_row.h"
-#include "csrc/cpu/sparse/key_sums.h"
 #include "csrc/cpu/sparse/products.h"
 #include "csrc/cpu/sparse/scatter.h"
 
@@ -19,40 +19,42 @@ class SparseIndexer {
   SparseIndexer(const IndexerParams& p, RowWork<T> job)
       : p_(p),
         group_(p.teacher.group_size()),
-        tokens_(p.slots * p.teacher.pool_size),
+        columns_(longest_list(p)),
+        tokens_(columns_ * p.teacher.pool_size),
         shape_(p.teacher.q ? TileShape(p, p.batch, group_, p.teacher.dim * sizeof(T), query_bytes())
                            : TileShape()),
         tile_(shape_.queries),
         schedule_(p.batch, p.queries, tile_, p.dq ? query_bytes() : 0),
         job_(job),
-        selections_(std::max<int64_t>(schedule_.places, thread_count()), shape_, p.slots, true),
+        selections_(std::max<int64_t>(schedule_.places, thread_count()), shape_, columns_,
+                    bool(p.indices)),
         listed_tokens_(p.teacher.pool_size > 1 ? thread_count() : 0, shape_, tokens_, false),
         products_({}, 1, p.heads, p.dim),
         teacher_products_(shape_, tile_, group_, p.teacher.dim),
-        per_head_(schedule_.places, p.dq ? tile_ : 1, p.heads, p.slots),
+        per_head_(schedule_.places, p.dq ? tile_ : 1, p.heads, columns_),
         logits_(thread_count(), tile_, group_, tokens_),
         mass_(thread_count(), tile_, 1, tokens_),
-        per_key_(thread_count(), 1, 2, p.slots),
+        per_key_(thread_count(), 1, 2, columns_),
         teacher_rows_{thread_count(), tile_},
         weights_(1, p.heads),
         shared_mass_{p.teacher.group ? p.batch : 0, p.queries, tokens_},
         scatter_(p.dq ? schedule_.places : 0, tile_, 1, p.heads, p.dim),
-        dk_(p.batch, p.dq ? p.keys : 0, p.dim) {}
+        dk_(p.dk, p.batch, p.keys, 1, p.dim, schedule_.slots, 1.0 * p.queries * columns_) {}
 
   void run() const {
     if (p_.teacher.group) find_shared_teacher();
     const Span columns{0, round_up(p_.dim, kLanes<T>)};
     schedule_.run([&](auto... tile) { run_tile(tile...); },
-                  [&](int64_t b, int64_t place, Owner owner) {
-                    scatter_.add(place, owner, {{0, 1}, columns, dk_.of(b)});
-                  });
-    dk_.write(p_.dk, 1);
+                  [&](int64_t slot, int64_t place, Owner owner) {
+                    scatter_.add(place, owner, {{0, 1}, columns, dk_.of(slot)});
+                  },
+                  [&](int64_t slot, int64_t b) { dk_.write(slot, b); });
   }
 
  private:
   double query_bytes() const {
-    return 8.0 * p_.slots + (group_ + 1.0) * tokens_ * sizeof(T) +
-           Scatter<Word>::query_bytes(p_.heads, p_.dim, p_.slots);
+    return 8.0 * columns_ + (group_ + 1.0) * tokens_ * sizeof(T) +
+           Scatter<Word>::query_bytes(p_.heads, p_.dim, columns_);
   }
 
   Matrix<T> shared_mass(int64_t b, int64_t t) const {
@@ -97,8 +99,8 @@ class SparseIndexer {
       });
     }
 
-    job_({b, t, chosen.size, 0, chosen.slots, scores, pooled(p_.teacher, mass, chosen.size),
-          per_key_.of(thread).values[1]});
+    job_({b, t, chosen.size, p_.indices ? 0 : p_.visible(b, t).begin, chosen.slots, scores,
+          pooled(p_.teacher, mass, chosen.size), per_key_.of(thread).values[1]});
     if (!p_.dq) return;
     for (int64_t h = 0; h < p_.heads; ++h) {
       T* row = products.values[h];
@@ -115,8 +117,8 @@ class SparseIndexer {
 
   // All the rows are one block here: their mass is no larger than the indices.
   void find_shared_teacher() const {
-    const int64_t rows = p_.slots > 0 ? p_.batch * p_.queries : 0;
-    const int64_t tiles = p_.slots > 0 ? ceil_div(p_.queries, tile_) : 0;
+    const int64_t rows = columns_ > 0 ? p_.batch * p_.queries : 0;
+    const int64_t tiles = columns_ > 0 ? ceil_div(p_.queries, tile_) : 0;
     const Buffer<TeacherRow<T>> found{rows};
     run_tasks(p_.batch * tiles, [&](int64_t task, int thread) {
       const int64_t b = task / tiles, t = task % tiles * tile_;
@@ -146,7 +148,7 @@ class SparseIndexer {
   }
 
   const IndexerParams& p_;
-  int64_t group_, tokens_;  // `tokens_` of the teacher, in one row
+  int64_t group_, columns_, tokens_;  // `tokens_` of the teacher, in one row
   TileShape shape_;
   int64_t tile_;
   QuerySchedule schedule_;

@@ -44,7 +44,8 @@ class SelectedProducts {
         },
         [=](int64_t i, Span part, auto key) {
           if (part.begin == 0) read_heads(i);  // so that products hide the wait for the next ones
-          dot_rows<Word>(count, part.size(), words, left.of(i), key, out.of(i).at(0, part.begin));
+          dot_rows<Word>(count, part.size(), words_for<Word>(table.dim), left.of(i), key,
+                         out.of(i).at(0, part.begin));
         });
   }
 
@@ -69,7 +70,7 @@ class SelectedProducts {
               as_words(weights.of(i).at(0, part.begin), count, part.size(), thread);
           add_weighted_rows<Word>(
               count, words_for<Word>(part.size()), [own](int64_t h) { return own[h]; }, 1, key,
-              {0, width}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
+              {0, table.dim}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
           if (part.end == tile.list(i).size) write(i);
         });
     for (int64_t i = 0; i < tile.count; ++i) {
@@ -164,7 +165,9 @@ class SelectedProducts {
   void gather(const Selection& chosen, KeyHead table, int64_t key_heads, int thread,
               Body body) const {
     const View& x = table.x;
-    const bool in_place = !Paired && is_whole_vectors<Word>(x.row(), table.dim);
+    // Few heads use a key so seldom that they widen it each time.
+    const bool in_place =
+        !Paired && (has_few_heads_ ? has_vectors<T>(x.row()) : is_words<Word>(x.row(), table.dim));
     // Rows that lie pages apart share the L1 cache's sets, so only a few fit.
     const int64_t bytes = size_of(x.dtype), few = x.leading[1] * bytes >= 2048 ? 8 : kKeys / 2;
     const int64_t step = has_few_heads_ ? few : kKeys * (Paired ? 2 : 1);
@@ -194,9 +197,16 @@ class SelectedProducts {
       const Span part{first, std::min(chosen.size, first + step)};
       for (int64_t head = 0; head < key_heads; ++head) {
         const int64_t offset = head * x.leading[2] * bytes;
+        if (in_place && has_few_heads_) {
+          if constexpr (kPerWord<Word> == 1) {
+            with_vectors<Word>(x.row(), [&]<class E>(E*) {
+              body(head, part, StreamedRows<E>{{rows, offset}, ahead});
+            });
+          }
+          continue;
+        }
         if (in_place) {
-          const PointedRows<Word> own{rows, offset};
-          has_few_heads_ ? body(head, part, StreamedRows<Word>{own, ahead}) : body(head, part, own);
+          body(head, part, PointedRows<Word>{rows, offset});
           continue;
         }
         const auto source = [&](int64_t j) { return Row{rows[j] + offset, x.dtype, x.stride}; };

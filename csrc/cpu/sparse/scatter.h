@@ -2,6 +2,7 @@
 // QuerySchedule. The weights stay where the products left them, in the place's SlotValues.
 #pragma once
 
+#include "csrc/cpu/sparse/key_sums.h"
 #include "csrc/cpu/sparse/schedule.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
@@ -50,7 +51,7 @@ class Scatter {
   // Some terms, as one product, added to some columns of the keys' sums.
   struct Target {
     Span terms, columns;
-    Matrix<T> sums;
+    typename KeySums<T>::Slot sums;
   };
 
   void add(int64_t place, Owner owner, Target target) const {
@@ -88,6 +89,7 @@ class Scatter {
     const auto term = [heads = rows(place, query).at(first_row, 0)](int64_t i) { return heads[i]; };
     for (int64_t next = part.begin; next < part.end;) {
       const Word* own_weights[kKeys];
+      int32_t own_keys[kKeys];
       T* totals[kKeys];
       int64_t count = 0;
       // A small depth takes several passes. Their order at a key that is listed twice must not
@@ -95,9 +97,10 @@ class Scatter {
       const int64_t end = depth > kFewHeads ? part.end : std::min(part.end, next + kKeys);
       for (; next < end && count < kKeys; ++next) {
         own_weights[count] = reinterpret_cast<const Word*>(weights.data + next);
-        totals[count] = target.sums[keys[next]];
+        own_keys[count] = keys[next];
         count += owner.of == 1 || owner.owns(keys[next]);
       }
+      for (int64_t j = 0; j < count; ++j) totals[j] = target.sums.of(own_keys[j]);
       const auto weights_of = [&own_weights](int64_t j) { return own_weights[j]; };
       const auto total = [&totals](int64_t j) { return totals[j]; };
       depth > kFewHeads ? add_weighted_rows<Word>(count, depth, weights_of, weights.stride, term,

@@ -30,35 +30,38 @@ class QuerySchedule {
         tiles_(ceil_div(queries, tile)),
         has_gradient_(query_bytes > 0) {
     const int64_t threads = thread_count();
-    places = threads;
+    places = threads, slots = 0;
     if (!has_gradient_) return;
     whole_ = streams >= 4 * threads ? streams : streams - streams % threads;
     const int64_t rest = streams - whole_;
+    slots = whole_ > 0 ? threads : 0;
     if (rest == 0) return;
     // Every owner reads every place, so a stream has few owners where several streams can run.
     together_ = ceil_div(rest, ceil_div(rest, std::max<int64_t>(threads / 4, 1)));
-    owners_ = threads / together_;
+    owners_ = threads / together_, slots = std::max(slots, together_);
     const double per_thread =
         std::clamp(0x1p21 / (query_bytes * tile), tile > 1 ? 1.0 : 2.0, 256.0);
     block_ = clamp(static_cast<int64_t>(per_thread) * owners_, 1, std::max<int64_t>(tiles_, 1));
     places = std::max(whole_ > 0 ? threads : 0, together_ * block_);
   }
 
-  // Calls prepare(stream, queries, place, thread), and later add(stream, place, owner).
-  template <class Prepare, class Add>
-  void run(Prepare prepare, Add add) const {
+  // Calls prepare(stream, queries, place, thread), later add(slot, place, owner), and at a stream's
+  // end write(slot, stream). A slot is KeySums'.
+  template <class Prepare, class Add, class Write>
+  void run(Prepare prepare, Add add, Write write) const {
     if (!has_gradient_) return run_without_gradient(prepare);
-    run_tasks(whole_, [&](int64_t stream, int thread) {
+    run_tasks_in_runs(whole_, [&](int64_t stream, int thread) {
       for (int64_t tile = 0; tile < tiles_; ++tile) {
-        check_interrupt();
+        if (tile > 0) check_interrupt();
         prepare(stream, queries_of(tile), thread, thread);
-        add(stream, thread, Owner{0, 1});
+        add(thread, thread, Owner{0, 1});
       }
+      write(thread, stream);
     });
-    run_in_blocks(prepare, add);
+    run_in_blocks(prepare, add, write);
   }
 
-  int64_t places = 0;
+  int64_t places, slots;
 
  private:
   Span queries_of(int64_t tile) const {
@@ -78,8 +81,8 @@ class QuerySchedule {
     });
   }
 
-  template <class Prepare, class Add>
-  void run_in_blocks(Prepare prepare, Add add) const {
+  template <class Prepare, class Add, class Write>
+  void run_in_blocks(Prepare prepare, Add add, Write write) const {
     for (int64_t stream = whole_; stream < streams_; stream += together_) {
       const int64_t streams = std::min(together_, streams_ - stream);
       for (int64_t first = 0; first < tiles_; first += block_) {
@@ -90,10 +93,11 @@ class QuerySchedule {
         run_tasks(streams * owners_, [&](int64_t task, int) {
           const int64_t i = task / owners_;
           for (int64_t tile = 0; tile < count; ++tile) {
-            add(stream + i, i * count + tile, Owner{task % owners_, owners_});
+            add(i, i * count + tile, Owner{task % owners_, owners_});
           }
         });
       }
+      for (int64_t i = 0; i < streams; ++i) write(i, stream + i);
     }
   }
 

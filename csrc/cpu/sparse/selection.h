@@ -5,6 +5,14 @@
 
 namespace fulmen::cpu::FULMEN_ISA {
 
+inline int64_t longest_list(const Mask& mask) {
+  int64_t longest = mask.slots;
+  for (int64_t row = 0; row < mask.batch * mask.queries && !mask.indices; ++row) {
+    longest = std::max(longest, mask.visible(row / mask.queries, row % mask.queries).size());
+  }
+  return longest;
+}
+
 // A list without empty slots.
 struct Selection {
   int32_t *keys, *slots;  // `slots` is optional
@@ -60,7 +68,10 @@ struct Selection {
     int64_t i = 0;
     for (; i + kLanes<int32_t> <= count; i += kLanes<int32_t>) {
       const Vec<int32_t> own = load(numbers + i);
-      if (bits_above(Vec<float>((own < low) | (own >= high)), 0)) break;
+      if (bits_above(Vec<float>((own < low) | (own >= high)), 0)) {
+        if (bits_above(Vec<float>(own >= 0), 0)) break;
+        continue;  // the slots that top-k had left over
+      }
       const auto firsts = Vec<uint32_t>(own) * static_cast<uint32_t>(blocks.size) +
                           static_cast<uint32_t>(blocks.start);
       blocks.size == 1 ? add_runs<1>(firsts)

@@ -55,27 +55,42 @@ FULMEN_INLINE void prefetch_upcoming(const StreamedRows<Word>& rows, int64_t i, 
   __builtin_prefetch(rows(i + rows.ahead) + column);
 }
 
-// One register tile of dot_rows, for right(i) and the rows after it.
-template <int Rows, class Word, class Right>
+// Rows at equal distances, of any type that loads as words.
+template <class E>
+struct SpacedRows {
+  const E* data;
+  int64_t stride;
+
+  const E* operator()(int64_t i) const { return data + i * stride; }
+};
+
+template <class E>
+FULMEN_INLINE void prefetch_upcoming(const SpacedRows<E>& rows, int64_t i, int64_t column) {
+  __builtin_prefetch(rows(i + kListedColumns) + column);
+}
+
+// One register tile of dot products, of at least one word, for right(i) and the rows after it.
+// to(r) takes the results of left[r], and has room for kListedColumns.
+template <int Rows, int Columns, class Word, class Right, class To>
 FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64_t i,
-                            bool prefetches, Matrix<Accumulator<Word>> out) {
+                            bool prefetches, To to) {
   constexpr int kLinesPerStep = kListedColumns * FULMEN_VECTOR_BYTES / 64;
-  const Word* others[kListedColumns];
+  decltype(right(i)) others[Columns];
   FULMEN_UNROLL
-  for (int c = 0; c < kListedColumns; ++c) others[c] = right(i + c);
-  Vec<Accumulator<Word>> sums[Rows][kListedColumns];
-  const auto add_step = [&](int64_t d, bool is_first) __attribute__((always_inline)) {
+  for (int c = 0; c < Columns; ++c) others[c] = right(i + c);
+  Vec<Accumulator<Word>> sums[Rows][kListedColumns] = {};
+  const auto add_step = [&](auto at, bool is_first) __attribute__((always_inline)) {
     Vec<Word> factors[Rows];
     FULMEN_UNROLL
-    for (int r = 0; r < Rows; ++r) factors[r] = load(left[r] + d);
+    for (int r = 0; r < Rows; ++r) factors[r] = at.load(left[r]);
     FULMEN_UNROLL
-    for (int c = 0; c < kListedColumns; ++c) {
+    for (int c = 0; c < Columns; ++c) {
       // Each line is asked for once: the steps that share it take turns among the rows.
       if (c < kLinesPerStep && prefetches) {
-        const int turn = static_cast<uint64_t>(d) / kLanes<Word> * kLinesPerStep % kListedColumns;
-        prefetch_upcoming(right, i + turn + c, d);
+        const uint64_t step = static_cast<uint64_t>(at.offset) / kLanes<Word>;
+        prefetch_upcoming(right, i + step * kLinesPerStep % kListedColumns + c, at.offset);
       }
-      const Vec<Word> other = in_register(load(others[c] + d));
+      const Vec<Word> other = in_register(at.load(others[c]));
       FULMEN_UNROLL
       for (int r = 0; r < Rows; ++r) {  // adding to -0 takes no instruction
         sums[r][c] =
@@ -83,13 +98,17 @@ FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64
       }
     }
   };
-  add_step(0, true);
-  for (int64_t d = kLanes<Word>; d < words; d += kLanes<Word>) add_step(d, false);
-  store_four_sums(sums, [=](int r) { return out[r] + i; });
+  const int rest = static_cast<uint64_t>(words) % kLanes<Word>;
+  const int64_t whole = words - rest;
+  rest ? add_step(PartialVector<Word>{whole, rest}, true) : add_step(WholeVector<Word>{0}, true);
+  for (int64_t d = rest ? 0 : kLanes<Word>; d < whole; d += kLanes<Word>) {
+    add_step(WholeVector<Word>{d}, false);
+  }
+  store_four_sums(sums, to);
 }
 
-// out[r][i] = left[r] · right(i), over `words` in whole vectors. `right` and `out` must have room
-// for `count` rounded up to kListedColumns.
+// out[r][i] = left[r] · right(i). `right` and `out` must have room for `count` rounded up to
+// kListedColumns.
 template <class Word, class Right>
 void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Right right,
               Matrix<Accumulator<Word>> out) {
@@ -99,107 +118,99 @@ void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Rig
   for (int64_t begin = 0; begin < count && words > 0; begin += step) {
     for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
       for (int64_t i = begin; i < begin + step; i += kListedColumns) {
-        dot_tile<height.value>(words, left.at(first, 0), right, i, first == 0, out.at(first, 0));
+        dot_tile<height.value, kListedColumns>(words, left.at(first, 0), right, i, first == 0,
+                                               [=](int r) { return out[first + r] + i; });
       }
     });
   }
 }
 
-// Calls body(first column, integral_constant of the vectors) for `columns` of whole vectors.
+// Calls body(at, integral_constant of the vectors from there on) for tiles of `columns`.
 template <class Word, class Body>
 FULMEN_INLINE void for_each_column_tile(Span columns, Body body) {
-  int64_t column = columns.begin;
-  for (; column + kListedColumns * kLanes<Word> <= columns.end;
-       column += kListedColumns * kLanes<Word>) {
-    body(column, std::integral_constant<int, kListedColumns>{});
+  constexpr int64_t kWidth = kListedColumns * kLanes<Word>;
+  for (; columns.size() >= kWidth; columns.begin += kWidth) {
+    body(WholeVector<Word>{columns.begin}, std::integral_constant<int, kListedColumns>{});
   }
-  for (; column < columns.end; column += kLanes<Word>)
-    body(column, std::integral_constant<int, 1>{});
+  for_each_vector<Word>(columns, [&](auto at) __attribute__((always_inline)) {
+    body(at, std::integral_constant<int, 1>{});
+  });
 }
 
-template <class Word>
-FULMEN_INLINE Vec<Word> splat_at(const Word* from) {
-  Word word;
-  std::memcpy(&word, from, sizeof word);
-  return splat(word);
-}
-
-// total(r) += Σ_i weights(r)[i · step] · term(i), for i < depth, in `columns` of whole vectors. A
-// total that is listed twice is added to twice. The totals stay in registers.
+// total(r) += Σ_i weights(r)[i · step] · term(i), for i < depth, in `columns`, which the totals
+// have in whole vectors. One that is listed twice is added to twice. The totals stay in registers.
 template <class Word, class Weights, class Terms, class Totals>
 FULMEN_INLINE void add_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step,
                                      Terms term, Span columns, Totals total) {
   constexpr int kWidth = kLanes<Word>;
-  for_each_column_tile<Word>(
-      columns, [&](int64_t column, auto vectors) __attribute__((always_inline)) {
-        for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
-          constexpr int kRows = decltype(height)::value, kVectors = decltype(vectors)::value;
-          Vec<Accumulator<Word>> sums[kRows][kVectors] = {};
-          const Word* own_weights[kRows];
+  for_each_column_tile<Word>(columns, [&](auto part, auto vectors) __attribute__((always_inline)) {
+    const int64_t column = part.offset;
+    for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
+      constexpr int kRows = decltype(height)::value, kVectors = decltype(vectors)::value;
+      Vec<Accumulator<Word>> sums[kRows][kVectors] = {};
+      const Word* own_weights[kRows];
+      FULMEN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        own_weights[r] = weights(first + r);
+        FULMEN_UNROLL
+        for (int d = 0; d < kVectors * kWidth; d += 64 / sizeof(Word)) {
+          __builtin_prefetch(total(first + r) + column + d, 1);
+        }
+      }
+      for (int64_t i = 0, at = 0; i < depth; ++i, at += step) {
+        Vec<Word> factors[kRows];
+        FULMEN_UNROLL
+        for (int r = 0; r < kRows; ++r) factors[r] = splat_at(own_weights[r] + at);
+        const auto* row = term(i);
+        FULMEN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          if (v * kWidth * sizeof *row % 64 == 0) prefetch_upcoming(term, i, column + v * kWidth);
+          const Vec<Word> values = in_register(part.load(row + v * kWidth));
           FULMEN_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            own_weights[r] = weights(first + r);
-            FULMEN_UNROLL
-            for (int d = 0; d < kVectors * kWidth; d += 64 / sizeof(Word)) {
-              __builtin_prefetch(total(first + r) + column + d, 1);
-            }
-          }
-          for (int64_t i = 0, at = 0; i < depth; ++i, at += step) {
-            Vec<Word> factors[kRows];
-            FULMEN_UNROLL
-            for (int r = 0; r < kRows; ++r) factors[r] = splat_at(own_weights[r] + at);
-            const Word* row = term(i) + column;
-            FULMEN_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              if (v * FULMEN_VECTOR_BYTES % 64 == 0)
-                prefetch_upcoming(term, i, column + v * kWidth);
-              const Vec<Word> values = in_register(load(row + v * kWidth));
-              FULMEN_UNROLL
-              for (int r = 0; r < kRows; ++r)
-                sums[r][v] = multiply_add(factors[r], values, sums[r][v]);
-            }
-          }
-          FULMEN_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            auto* to = total(first + r) + column;
-            FULMEN_UNROLL
-            for (int v = 0; v < kVectors; ++v)
-              store(to + v * kWidth, load(to + v * kWidth) + sums[r][v]);
-          }
-        });
-      });
+          for (int r = 0; r < kRows; ++r) sums[r][v] = multiply_add(factors[r], values, sums[r][v]);
+        }
+      }
+      FULMEN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        auto* to = total(first + r) + column;
+        FULMEN_UNROLL
+        for (int v = 0; v < kVectors; ++v)
+          store(to + v * kWidth, load(to + v * kWidth) + sums[r][v]);
+      }
+    });
+  });
 }
 
-// The same for a small depth, where the terms stay in registers instead.
+// The same for a small depth and whole vectors, where the terms stay in registers instead.
 template <class Word, class Weights, class Terms, class Totals>
 void add_few_weighted_rows(int64_t rows, int64_t depth, Weights weights, int64_t step, Terms term,
                            Span columns, Totals total) {
   constexpr int kWidth = kLanes<Word>;
-  for_each_column_tile<Word>(
-      columns, [&](int64_t column, auto vectors) __attribute__((always_inline)) {
-        for_each_row_tile(depth, [&](int64_t first, auto height) __attribute__((always_inline)) {
-          constexpr int kDepth = decltype(height)::value, kVectors = decltype(vectors)::value;
-          Vec<Word> terms[kDepth][kVectors];
+  for_each_column_tile<Word>(columns, [&](auto part, auto vectors) __attribute__((always_inline)) {
+    const int64_t column = part.offset;
+    for_each_row_tile(depth, [&](int64_t first, auto height) __attribute__((always_inline)) {
+      constexpr int kDepth = decltype(height)::value, kVectors = decltype(vectors)::value;
+      Vec<Word> terms[kDepth][kVectors];
+      FULMEN_UNROLL
+      for (int i = 0; i < kDepth * kVectors; ++i) {
+        terms[i / kVectors][i % kVectors] =
+            load(term(first + i / kVectors) + column + i % kVectors * kWidth);
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        auto* to = total(r) + column;
+        Vec<Word> factors[kDepth];
+        FULMEN_UNROLL
+        for (int i = 0; i < kDepth; ++i) factors[i] = splat_at(weights(r) + (first + i) * step);
+        FULMEN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          Vec<Accumulator<Word>> sum{};
           FULMEN_UNROLL
-          for (int i = 0; i < kDepth * kVectors; ++i) {
-            terms[i / kVectors][i % kVectors] =
-                load(term(first + i / kVectors) + column + i % kVectors * kWidth);
-          }
-          for (int64_t r = 0; r < rows; ++r) {
-            auto* to = total(r) + column;
-            Vec<Word> factors[kDepth];
-            FULMEN_UNROLL
-            for (int i = 0; i < kDepth; ++i) factors[i] = splat_at(weights(r) + (first + i) * step);
-            FULMEN_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              Vec<Accumulator<Word>> sum{};
-              FULMEN_UNROLL
-              for (int i = 0; i < kDepth; ++i) sum = multiply_add(factors[i], terms[i][v], sum);
-              store(to + v * kWidth, load(to + v * kWidth) + sum);
-            }
-          }
-        });
-      });
+          for (int i = 0; i < kDepth; ++i) sum = multiply_add(factors[i], terms[i][v], sum);
+          store(to + v * kWidth, load(to + v * kWidth) + sum);
+        }
+      }
+    });
+  });
 }
 
 // A row as words along itself, with zeros up to a whole vector.

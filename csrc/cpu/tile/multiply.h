@@ -2,7 +2,8 @@
 //
 // Operands are made of *words*: one fp32, one fp64, or two bf16 that are neighbours along the
 // depth (the inner dimension), which is what the dot-product instruction takes. The left operand
-// is row-major. The right one is cut into *strips* of kStrip columns, each [depth][kStrip].
+// has any strides. The right one is cut into *strips* of kStrip columns, which packing makes
+// [depth][kStrip] each.
 #pragma once
 
 #include "csrc/cpu/simd/convert.h"
@@ -55,26 +56,56 @@ struct Matrix {
   Matrix at(int64_t row, int64_t column) const { return {data + row * stride + column, stride}; }
 };
 
-// Some rows of a matrix, in any order. One that is listed twice is added to twice.
-template <class T>
-struct ListedRows {
-  Matrix<T> matrix;
-  const int64_t* rows;
+template <class Word>
+struct Left {
+  const Word* data;
+  int64_t row_stride, depth_stride;
 
-  T* operator[](int64_t row) const { return matrix[rows[row]]; }
-  ListedRows at(int64_t row, int64_t column) const { return {matrix.at(0, column), rows + row}; }
+  Left(const Word* data, int64_t row_stride, int64_t depth_stride)
+      : data(data), row_stride(row_stride), depth_stride(depth_stride) {}
+  Left(Matrix<Word> rows) : Left(rows.data, rows.stride, 1) {}
+
+  Left transposed() const { return {data, depth_stride, row_stride}; }
+  const Word* at(int64_t row, int64_t depth) const {
+    return data + row * row_stride + depth * depth_stride;
+  }
 };
 
 template <class Word>
 struct Strips {
   Word* data;
-  int64_t stride;  // from one strip to the next
+  int64_t stride;                       // from one strip to the next
+  int64_t depth_stride = kStrip<Word>;  // more, for a matrix that is not packed
+
+  static Strips of(Matrix<Word> rows) { return {rows.data, kStrip<Word>, rows.stride}; }
 
   Word* at(int64_t depth, int64_t column) const {
     const auto index = static_cast<uint64_t>(column);  // so that the division is a shift
-    return data + index / kStrip<Word> * stride + depth * kStrip<Word> + index % kStrip<Word>;
+    return data + index / kStrip<Word> * stride + depth * depth_stride + index % kStrip<Word>;
   }
 };
+
+// Where a product goes, and what is added to it there. `from` may be absent, or `to` itself.
+template <class T>
+struct Sums {
+  Matrix<T> to, from;
+
+  Sums at(int64_t row, int64_t column) const {
+    return {to.at(row, column), from.data ? from.at(row, column) : from};
+  }
+
+  template <class At>
+  FULMEN_INLINE void put(int64_t row, At at, Vec<T> product) const {
+    at.store(to[row], from.data ? at.load(from[row]) + product : product);
+  }
+};
+
+template <class Word>
+FULMEN_INLINE Vec<Word> splat_at(const Word* from) {
+  Word word;
+  std::memcpy(&word, from, sizeof word);
+  return splat(word);
+}
 
 template <class V>
 FULMEN_INLINE V multiply_add(V a, V b, V sum) {
@@ -87,80 +118,132 @@ FULMEN_INLINE Vec<float> multiply_add(Vec<Bf16Pair> a, Vec<Bf16Pair> b, Vec<floa
 }
 #endif
 
-template <class Word, template <class> class Layout, int Rows, int Vectors>
-void multiply_registers(int64_t depth, Layout<Word> a, const Word* b, Layout<Accumulator<Word>> c,
-                        bool accumulate, uintptr_t upcoming) {
-  constexpr int kWidth = kLanes<Word>;
-  Vec<Accumulator<Word>> sums[Rows][Vectors] = {};
-  const Word* a_rows[Rows];
-  FULMEN_UNROLL
-  for (int r = 0; r < Rows; ++r) a_rows[r] = a[r];
-  for (int64_t i = 0; i < depth; ++i, b += kStrip<Word>) {
-    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i * 64), 0, 2);
-    Vec<Word> columns[Vectors];
-    FULMEN_UNROLL
-    for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kWidth);
-    FULMEN_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      Word word;
-      std::memcpy(&word, a_rows[r] + i, sizeof word);
-      const Vec<Word> factor = splat(word);
-      FULMEN_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
-    }
-  }
-  // Adding c last keeps long sums blocked, and keeps its load off the critical path.
-  FULMEN_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    auto* to = c[r];
-    FULMEN_UNROLL
-    for (int v = 0; v < Vectors; ++v, to += kWidth) {
-      store(to, accumulate ? load(to) + sums[r][v] : sums[r][v]);
-    }
-  }
-}
-
-template <class Word, template <class> class Layout, int... I>
-FULMEN_INLINE auto register_kernel(int64_t rows, int64_t vectors,
-                                   std::integer_sequence<int, I...>) {
-  static constexpr decltype(&multiply_registers<Word, Layout, 1, 1>) kKernels[] = {
-      multiply_registers<Word, Layout, I / kRegisterVectors + 1, I % kRegisterVectors + 1>...};
-  return kKernels[(rows - 1) * kRegisterVectors + vectors - 1];
-}
-
-struct Nothing {
-  void operator()() const {}
+// Register tiles of one shape, side by side or below each other.
+template <class Word>
+struct RegisterTiles {
+  int64_t count, depth;
+  bool side_by_side;
+  int last_lanes;  // of a ragged tile's last vector
+  Left<Word> a;
+  Strips<Word> b;
+  Sums<Accumulator<Word>> c;
 };
 
-// c[rows][columns] = a[rows][depth] · b[depth][columns], added to c if `accumulate`. The depth
-// counts words. Columns are rounded up to whole vectors, which b and c must have room for.
-// `between` runs before each register tile, for a caller that has its own memory to prefetch.
-template <class Word, template <class> class Layout, class Between = Nothing>
-void multiply(int64_t rows, int64_t columns, int64_t depth, Layout<Word> a, Strips<Word> b,
-              Layout<Accumulator<Word>> c, bool accumulate, Between between = {}) {
-  constexpr auto kShapes = std::make_integer_sequence<int, kRegisterRows * kRegisterVectors>{};
-  constexpr int64_t kLinesPerStep = ceil_div(kStrip<Word> * sizeof(Word), 64);
-  const int64_t pieces = std::max<int64_t>(1, ceil_div(depth, kMaxDepth));
-  const int64_t per_piece = pieces == 1 ? depth : ceil_div(depth, pieces);
-  for (int64_t column = 0; column < columns; column += kStrip<Word>) {
-    const int64_t vectors = ceil_div(std::min(columns - column, kStrip<Word>), kLanes<Word>);
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      const int64_t first = piece * per_piece, steps = std::min(per_piece, depth - first);
-      const Word* strip = b.at(first, column);
-      // Callers walk b forwards, so the rows take turns to prefetch what lies behind this strip.
-      const auto behind = reinterpret_cast<uintptr_t>(strip + steps * kStrip<Word>);
-      for (int64_t row = 0, turn = 0; row < rows; ++turn) {
-        // One or two rows alone would leave the multipliers waiting on their own results.
-        const int64_t left = rows - row;
-        const int64_t height = left <= kRegisterRows ? left : (left <= 8 ? 4 : kRegisterRows);
-        between();
-        register_kernel<Word, Layout>(height, vectors, kShapes)(
-            steps, a.at(row, first), strip, c.at(row, column), accumulate || piece > 0,
-            behind + turn % kLinesPerStep * steps * 64);
-        row += height;
+template <class Word, int Rows, int Vectors, bool Ragged>
+void multiply_registers(const RegisterTiles<Word>& tiles) {
+  using T = Accumulator<Word>;
+  constexpr int kWidth = kLanes<Word>, kLinesPerStep = ceil_div(kStrip<Word> * sizeof(Word), 64);
+  auto [count, depth, side_by_side, last_lanes, a, b, c] = tiles;
+  // The tiles take turns to prefetch the next strip. Packed strips follow each other in memory.
+  const int64_t ahead = (b.depth_stride == kStrip<Word> ? depth : 1) * kStrip<Word> * sizeof(Word);
+  for (uint64_t tile = 0; tile < static_cast<uint64_t>(count); ++tile) {
+    Vec<T> sums[Rows][Vectors] = {};
+    const Word *a_rows[Rows], *strip = b.data;
+    FULMEN_UNROLL
+    for (int r = 0; r < Rows; ++r) a_rows[r] = a.at(r, 0);
+    const uintptr_t upcoming = ahead + tile % kLinesPerStep * 64;
+    for (int64_t left = depth, i = 0; left > 0; --left, i += a.depth_stride) {
+      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(strip) + upcoming), 0,
+                         2);
+      Vec<Word> columns[Vectors];
+      FULMEN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        columns[v] = Ragged && v + 1 == Vectors
+                         ? load_part<Vec<Word>>(strip + v * kWidth, last_lanes)
+                         : load(strip + v * kWidth);
       }
+      FULMEN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec<Word> factor = splat_at(a_rows[r] + i);
+        FULMEN_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
+      }
+      strip += b.depth_stride;
+    }
+    // Adding c last keeps long sums blocked, and keeps its load off the critical path.
+    const auto put_all = [&](Sums<T> own) __attribute__((always_inline)) {
+      FULMEN_UNROLL
+      for (int i = 0; i < Rows * Vectors; ++i) {
+        const int r = i / Vectors, v = i % Vectors;
+        Ragged&& v + 1 == Vectors ? own.put(r, PartialVector<T>{v * kWidth, last_lanes}, sums[r][v])
+                                  : own.put(r, WholeVector<T>{v * kWidth}, sums[r][v]);
+      }
+    };
+    c.from.data ? put_all(c) : put_all({c.to, {}});
+    if (side_by_side) {
+      b.data += b.stride, c = c.at(0, kStrip<Word>);
+    } else {
+      a.data = a.at(Rows, 0), c = c.at(Rows, 0);
     }
   }
+}
+
+// `columns` are at most a strip.
+template <class Word, int... I>
+FULMEN_INLINE auto register_kernel(int64_t rows, uint64_t columns,
+                                   std::integer_sequence<int, I...>) {
+  // Pairs are always packed, and so have room for whole vectors.
+  static constexpr decltype(&multiply_registers<Word, 1, 1, false>) kKernels[] = {
+      multiply_registers < Word, I / 2 / kRegisterVectors + 1, I / 2 % kRegisterVectors + 1,
+      I % 2 && kPerWord<Word> == 1 > ...};
+  const int64_t vectors = (columns - 1) / kLanes<Word>;
+  return kKernels[((rows - 1) * kRegisterVectors + vectors) * 2 + (columns % kLanes<Word> != 0)];
+}
+
+// c = a[rows][depth] · b[depth][columns]. The depth counts words. Of single values it reads and
+// writes no further column.
+template <class Word>
+void multiply(int64_t rows, int64_t columns, int64_t depth, Left<Word> a, Strips<Word> b,
+              Sums<Accumulator<Word>> c) {
+  constexpr auto kShapes = std::make_integer_sequence<int, 2 * kRegisterRows * kRegisterVectors>{};
+  constexpr int64_t kWidth = kStrip<Word>;
+  const auto run = [&](Span own_rows, Span own_columns, Span steps, int64_t count, bool across) {
+    Sums<Accumulator<Word>> own = c.at(own_rows.begin, own_columns.begin);
+    if (steps.begin > 0) own.from = own.to;
+    register_kernel<Word>(own_rows.size(), own_columns.size(), kShapes)(
+        {count,
+         steps.size(),
+         across,
+         static_cast<int>(own_columns.size() % kLanes<Word>),
+         {a.at(own_rows.begin, steps.begin), a.row_stride, a.depth_stride},
+         {b.at(steps.begin, own_columns.begin), b.stride, b.depth_stride},
+         own});
+  };
+  // One or two rows alone would leave the multipliers waiting on their own results.
+  const int64_t rest = rows % kRegisterRows;
+  const int64_t whole = rows - rest - (rest > 0 && rest <= 2 && rows > 2 ? kRegisterRows : 0);
+  const int64_t middle = rows - whole > kRegisterRows ? whole + 4 : rows;
+  // A small b stays in the L1 cache whole, so that c can be written row by row.
+  if (columns >= 4 * kWidth && depth * columns <= kMaxDepth * kWidth) {
+    const int64_t strips = columns / kWidth;
+    for (Span own; own.end < rows;) {
+      own = {own.end,
+             own.end < whole ? own.end + kRegisterRows : (own.end < middle ? middle : rows)};
+      run(own, {0, kWidth}, {0, depth}, strips, true);
+      if (columns % kWidth) run(own, {strips * kWidth, columns}, {0, depth}, 1, true);
+    }
+    return;
+  }
+  const int64_t per_piece =
+      depth <= kMaxDepth ? depth : ceil_div(depth, ceil_div(depth, kMaxDepth));
+  for (int64_t column = 0; column < columns; column += kWidth) {
+    const Span strip{column, std::min(columns, column + kWidth)};
+    Span steps;
+    do {
+      steps = {steps.end, std::min(depth, steps.end + per_piece)};
+      if (whole > 0) run({0, kRegisterRows}, strip, steps, whole / kRegisterRows, false);
+      if (middle > whole) run({whole, middle}, strip, steps, 1, false);
+      if (rows > middle) run({middle, rows}, strip, steps, 1, false);
+    } while (steps.end < depth);
+  }
+}
+
+// The same in whole vectors, which b and c must have room for, added to c if `accumulate`.
+template <class Word>
+FULMEN_INLINE void multiply(int64_t rows, int64_t columns, int64_t depth, Left<Word> a,
+                            Strips<Word> b, Matrix<Accumulator<Word>> c, bool accumulate) {
+  multiply(rows, round_up(columns, kLanes<Word>), depth, a, b,
+           {c, {accumulate ? c.data : nullptr, c.stride}});
 }
 
 }  // namespace fulmen::cpu::FULMEN_ISA

@@ -1,7 +1,7 @@
 // Brings tensor rows into the layouts that multiply() takes.
 #pragma once
 
-#include "csrc/cpu/tile/multiply.h"
+#include "csrc/cpu/tile/transpose.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -11,6 +11,12 @@ constexpr int64_t kRowsAhead = 8;  // of the one being packed, for prefetching
 template <class Word>
 constexpr int64_t padded_words(int64_t elements) {
   return round_up(words_for<Word>(elements), kLanes<Word>);
+}
+
+// Between the rows of a block. For long rows, padding keeps them out of each other's cache sets.
+template <class T>
+int64_t spaced_stride(int64_t columns) {
+  return round_up(columns, kLanes<T>) + (columns > 64 ? 64 / sizeof(T) : 0);
 }
 
 // A row whose elements run along the depth. A half-filled last word is completed with 0.
@@ -31,45 +37,6 @@ FULMEN_INLINE Vec<Word> join_words(const Vec<Accumulator<Word>> (&parts)[kPerWor
   }
 }
 
-// Transposes one square of kLanes, and stores its first `count` <= MaxCount rows. A small MaxCount
-// lets the compiler drop the shuffles that only the others need.
-template <int MaxCount, class T, class From>
-FULMEN_INLINE void transpose_square(From from, int64_t count, Matrix<T> to) {
-  constexpr int kSide = kLanes<T>;
-  Vec<T> square[kSide], next[kSide];
-  FULMEN_UNROLL
-  for (int i = 0; i < kSide; ++i) std::memcpy(&square[i], from[i], sizeof square[i]);
-  FULMEN_UNROLL
-  for (int round = 1; round < kSide; round *= 2) {
-    FULMEN_UNROLL
-    for (int i = 0; i < kSide / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kSide / 2]);
-      next[2 * i + 1] = interleave<kSide / 2>(square[i], square[i + kSide / 2]);
-    }
-    FULMEN_UNROLL
-    for (int i = 0; i < kSide; ++i) square[i] = next[i];
-  }
-  FULMEN_UNROLL
-  for (int i = 0; i < MaxCount; ++i) {
-    if (i < count) store(to[i], square[i]);
-  }
-}
-
-// to[column][row] = from[row][column]. It reads whole squares of kLanes, so `from` must have room
-// for both extents rounded up, and `to` for the rounded `rows`.
-template <class T>
-void transpose(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) {
-  constexpr int kSide = kLanes<T>;
-  for (int64_t row = 0; row < rows; row += kSide) {
-    for (int64_t column = 0; column < columns; column += kSide) {
-      const int64_t count = columns - column;
-      count <= kSide / 2
-          ? transpose_square<kSide / 2>(from.at(row, column), count, to.at(column, row))
-          : transpose_square<kSide>(from.at(row, column), count, to.at(column, row));
-    }
-  }
-}
-
 // One word of the depth for each of `columns`, from source(first) and, for pairs, the row after it.
 // There are `depth` rows in all.
 template <class Word, class Source>
@@ -82,7 +49,11 @@ FULMEN_INLINE void pack_across(Source source, int64_t first, int64_t depth, int6
   const Row row = source(first);
   if constexpr (kPerWord<Word> == 1) {
     with_elements(row, [&](const auto* from) {
-      for (int64_t j = 0; j < columns; j += kStrip<Word>) {
+      int64_t j = 0;
+      for (; row.stride == 1 && j + kStrip<Word> <= columns; j += kStrip<Word>) {
+        convert(from + j, 1, to.at(0, j), 1, kStrip<Word>);
+      }
+      for (; j < columns; j += kStrip<Word>) {
         convert(from + j * row.stride, row.stride, to.at(0, j), 1,
                 std::min(kStrip<Word>, columns - j));
       }
@@ -103,47 +74,30 @@ FULMEN_INLINE void pack_across(Source source, int64_t first, int64_t depth, int6
   }
 }
 
-template <class Word>
-struct ScatteredRows {
-  const char* starts[kLanes<Word>];
-  int64_t column = 0;
+// Makes source(0) ... source(depth - 1) the rows of `to`, with zeros up to a whole vector.
+template <class Word, class Source>
+void pack_down(Source source, int64_t depth, int64_t columns, Strips<Word> to) {
+  for (int64_t word = 0; word < words_for<Word>(depth); ++word) {
+    if (columns % kLanes<Word>) store(to.at(word, columns - columns % kLanes<Word>), Vec<Word>{});
+    pack_across(source, word * kPerWord<Word>, depth, columns,
+                Strips<Word>{to.at(word, 0), to.stride});
+  }
+}
 
-  const char* operator[](int i) const { return starts[i] + column * sizeof(Word); }
-};
-
-// Whether a row can be transposed from where it lies. A pair of bf16 may start at an odd element.
+// Whether a row is words where it lies. A pair of bf16 may start at an odd element.
 template <class Word>
-bool is_whole_vectors(Row row, int64_t elements) {
+bool is_words(Row row, int64_t elements) {
   const Dtype dtype = kPerWord<Word> == 2 ? Dtype::kBFloat16
                                           : (sizeof(Word) == 4 ? Dtype::kFloat32 : Dtype::kFloat64);
-  return row.dtype == dtype && row.stride == 1 && elements % kLanes<Element<Word>> == 0;
+  return row.dtype == dtype && row.stride == 1 && elements % kPerWord<Word> == 0;
 }
 
 // Makes source(0) ... source(count - 1), each `depth` elements long, the first columns of `to`,
-// and zeroes the others up to `columns`. `staging` holds kLanes rows of padded_words(depth).
+// and zeroes the others of the last vector.
 template <class Word, class Source>
-void pack_columns(Source source, int64_t count, int64_t columns, int64_t depth, Word* staging,
-                  Strips<Word> to) {
-  const Matrix<Word> staged{staging, padded_words<Word>(depth)};
-  for (int64_t first = 0; first < columns; first += kLanes<Word>) {
-    if (first + kLanes<Word> <= count && is_whole_vectors<Word>(source(first), depth)) {
-      ScatteredRows<Word> rows;
-      for (int i = 0; i < kLanes<Word>; ++i) rows.starts[i] = source(first + i).data;
-      for (; rows.column < staged.stride; rows.column += kLanes<Word>) {
-        transpose_square<kLanes<Word>, Word, const ScatteredRows<Word>&>(
-            rows, kLanes<Word>, {to.at(rows.column, first), kStrip<Word>});
-      }
-      continue;
-    }
-    for (int i = 0; i < kLanes<Word>; ++i) {
-      if (first + i + kRowsAhead < count) prefetch_row(source(first + i + kRowsAhead), depth);
-      if (first + i < count) {
-        read_words(source(first + i), depth, staged[i]);
-      } else {
-        fill(staged[i], staged.stride, Word{});
-      }
-    }
-    transpose(staged, kLanes<Word>, words_for<Word>(depth), {to.at(0, first), kStrip<Word>});
+void pack_columns(Source source, int64_t count, int64_t depth, Strips<Word> to) {
+  for (int64_t first = 0; first < count; first += kLanes<Word>) {
+    read_transposed(FewRows<Word>(source, first, count), depth, {to.at(0, first), to.depth_stride});
   }
 }
 

@@ -153,6 +153,9 @@ def by_rows(*results: str, sums: bool = True) -> Callable[..., Sequence[Tensor]]
         labels = ROWS | {k: v for k, v in short.items() if getattr(given.get(k), "ndim", 0) == 2}
         labels |= {"block_start": "t"} if getattr(given.get("block_start"), "ndim", 0) == 1 else {}
         labels |= {"q": "bth", "k": "b.h"} if "v" in given else {}
+        if getattr(given.get("key_range"), "ndim", 0) == 3:  # a size of 1 is shared
+            sizes = zip("bt", given["key_range"].shape, strict=False)
+            labels |= {"key_range": "".join("." if n == 1 else label for label, n in sizes)}
         operands = attention_operands(given)
         # One key head serves every rank.
         shared = {"b.h": "b"} if operands and operands[1].shape[2:3] == (1,) else {}
@@ -198,21 +201,23 @@ def mean_over_all_rows(call: ShardedCall) -> list[Tensor]:
 
 
 def product(op: OpOverload, given: dict[str, Any]) -> Sequence[Tensor]:
-    batch = list(given["batch"])
-    rank = max(given["a"].dim() - 2, given["b"].dim() - 2, len(batch))
-    letters = "".join(chr(ord("A") + d) for d in range(rank))
+    a, b, shape = given["a"], given["b"], given["shape"]
+    rank = max(a.dim(), b.dim(), len(shape or ()))
+    letters = "".join(chr(ord("A") + d) for d in range(rank - 2))
+    rows, columns = "m" * (a.dim() > 1), "n" * (b.dim() > 1)
 
     def labelled(shape: Sequence[int], matrix: str) -> str:
-        full = (letters + matrix)[rank + 2 - len(shape) :]
+        full = (letters + matrix)[len(letters + matrix) - len(shape) :]
         # A dimension of size 1 may be broadcast, or summed into.
         return "".join("." if size == 1 else label for size, label in zip(shape, full, strict=True))
 
-    labels = {"a": labelled(given["a"].shape, "mk"), "b": labelled(given["b"].shape, "kn")}
+    op(*map(_on_meta, given.values()))  # shapes that do not fit have no labels
+    labels = {"a": labelled(a.shape, rows + "k"), "b": labelled(b.shape, "k" + columns)}
     shardable = "".join(labels.values()).replace(".", "")
     if given["input"] is not None:
-        labels["input"] = labelled(given["input"].shape, "mn")
+        labels["input"] = labelled(given["input"].shape, rows + columns)
     call = ShardedCall(op, given, labels, shardable)
-    result = labelled(call.whole[0].shape, "mn")
+    result = labelled(call.whole[0].shape, rows + columns)
 
     sizes = {
         label: size
@@ -220,7 +225,8 @@ def product(op: OpOverload, given: dict[str, Any]) -> Sequence[Tensor]:
         for label, size in zip(labels[name], call.local[name].shape, strict=True)
         if label != "."
     }
-    call.local["batch"] = [sizes.get(label, n) for label, n in zip(result, batch, strict=False)]
+    if shape is not None:
+        call.local["shape"] = [sizes.get(label, n) for label, n in zip(result, shape, strict=True)]
     summed_over = [d for d, s in enumerate(call.sharded) if s is not None and s not in result]
     if any(call.mesh.get_local_rank(d) > 0 for d in summed_over):
         call.local["input"] = None  # one term of the sum has it already
@@ -263,7 +269,8 @@ for packet, rule in {
     ops._fake_quantize: quantized,
     ops._product: product,
     ops._cann_key_ranges: replicated,
-    ops._document_offsets: replicated,
+    ops._key_ranges: replicated,
+    ops._listed_keys: by_rows("bt"),
     ops._feeds_repeat: replicated,
     ops._feeds_repeat_backward: replicated,
     ops._matmul_all_reduce: refused,

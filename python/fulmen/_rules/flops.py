@@ -7,10 +7,19 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverloadPacket
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
 from .._library import ops
 from .arguments import Arguments, by_name
+
+
+def teach_running_counters() -> None:
+    """A counter copies the formulas when it is made, which may be before this module is loaded."""
+    for mode in _get_current_dispatch_mode_stack():
+        counter = getattr(mode, "counter", None)
+        if isinstance(counter, FlopCounterMode) and ops._product not in counter.flop_registry:
+            counter.flop_registry = flop_registry | counter.flop_registry
 
 
 def register_per_pair(packet: OpOverloadPacket, per_pair: Callable[[Arguments], int]) -> None:
@@ -34,7 +43,15 @@ def of_indexer(products: int, a: Arguments) -> int:
 
 @register_flop_formula(ops._product)
 def of_product(a: torch.Size, b: torch.Size, *rest: Any, out_shape: torch.Size) -> int:
-    return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * a[-2] * a[-1] * b[-1]
+    batch = math.prod(torch.broadcast_shapes(a[:-2], b[:-2]))
+    return 2 * batch * math.prod(a[-2:]) * (b[-1] if len(b) > 1 else 1)
+
+
+@register_flop_formula(ops._project_tokens)
+def of_projection(*shapes: Any, out_shape: Any) -> int:
+    a = by_name(ops._project_tokens, shapes)
+    weights = [a["wk"]] if a["wq"] is None else [a["wq"], a["wk"], a["ww"]]
+    return 2 * math.prod(a["x"][:2]) * sum(map(math.prod, weights))
 
 
 @register_flop_formula(ops._matmul_all_reduce)

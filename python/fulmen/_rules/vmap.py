@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from .._library import ops
-from .arguments import library
+from .arguments import by_name, library
 
 
 def in_a_loop(
@@ -35,21 +35,35 @@ def in_a_loop(
 
 def product(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
     """The vmapped dimension becomes one more batch dimension, in front of all the others."""
-    *tensors, beta, alpha, batch, dtype = arguments
-    pairs = list(zip(tensors, dims, strict=False))
-    rank = max(len(batch) + 2, *(t.dim() - (dim is not None) for t, dim in pairs[:2]))
+    call = by_name(ops._product, arguments)
+    vmapped = dict(zip(call, dims, strict=False))
+    tensors = {name: call[name] for name in ("a", "b", "input") if call[name] is not None}
 
-    def in_front(tensor: Tensor, dim: int) -> Tensor:
-        return tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+    def one_entry(tensor: Tensor, dim: int | None) -> Tensor:
+        shape = [size for d, size in enumerate(tensor.shape) if d != dim]
+        return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
-    tensors = [t if dim is None else in_front(t, dim) for t, dim in pairs]
-    padded = [info.batch_size, *[1] * (rank - 2 - len(batch)), *batch]
-    result = ops._product(*tensors, beta, alpha, padded, dtype)
-    return result.flatten(0, rank - 2 - len(batch)), 0
+    entry = {name: one_entry(tensor, vmapped[name]) for name, tensor in tensors.items()}
+    shape = ops._product(**call | entry).shape  # which also checks the call
+    has_rows, has_columns = entry["a"].dim() > 1, entry["b"].dim() > 1
+    matrices = [*shape] if has_columns else [*shape, 1]
+    matrices = matrices if has_rows else [*matrices[:-1], 1, matrices[-1]]
+    rank = max(len(matrices), entry["a"].dim(), entry["b"].dim())
+
+    def in_front(name: str, tensor: Tensor) -> Tensor:
+        dim = vmapped[name]
+        tensor = tensor[None] if dim is None else tensor.movedim(dim, 0)
+        tensor = tensor if has_columns or name == "a" else tensor[..., None]
+        tensor = tensor if has_rows or name == "b" or tensor.dim() < 2 else tensor[..., None, :]
+        return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+
+    call |= {name: in_front(name, tensor) for name, tensor in tensors.items()}
+    call["shape"] = [info.batch_size, *[1] * (rank - len(matrices)), *matrices]
+    return ops._product(**call).view(info.batch_size, *shape), 0
 
 
 for name in torch._C._dispatch_get_all_op_names():
-    if name.startswith("fulmen::_") and name != "fulmen::_instruction_set":
+    if name.startswith("fulmen::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
         op = getattr(ops, name.removeprefix("fulmen::")).default
         rule = product if op is ops._product.default else partial(in_a_loop, op)
         torch.library.register_vmap(op, rule, lib=library)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 SPARE_TOKENS = 256  # the least that a cache grows by
+INDEX_K = "the indexer's k"
 
 
 class SparseCache:
@@ -20,19 +21,31 @@ class SparseCache:
         # [B,heads,capacity,dim], so that neighbouring keys of a head are neighbours in memory.
         self._buffers: dict[str, Tensor] = {}
 
+    # A size, since the compiler takes an int in a module's attribute for a constant, and so it does
+    # sizes of 0 and 1.
+    @property
+    def position(self) -> int:
+        return self._counter.shape[0] - 2
+
+    @position.setter
+    def position(self, tokens: int) -> None:
+        self._counter = torch.empty(tokens + 2, 0, device="cpu")
+
     def extended(
         self, layer: object, k: Tensor, v: Tensor, index_k: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each with the earlier tokens' before it. The caller then advances `position`, so a step
         that fails leaves the cache as it was."""
-        new = {"k": k} if v is k else {"k": k, "v": v}
-        if index_k is not None:
-            new["the indexer's k"] = index_k.detach()[:, :, None]
-        self._check(layer, new)
         if self.position == 0:
             self._buffers = {}
+        new = {"k": k} if v is k and "v" not in self._buffers else {"k": k, "v": v}
+        if index_k is not None:
+            new[INDEX_K] = index_k.detach()[:, :, None]
+        self._check(layer, new)
+        if "v" in new and "v" not in self._buffers and self.position > 0:
+            self._buffers["v"] = self._buffers["k"].clone()  # so far they were one tensor
         whole = {name: self._write(name, tokens) for name, tokens in new.items()}
-        all_index_k = None if index_k is None else whole["the indexer's k"][:, :, 0]
+        all_index_k = None if index_k is None else whole[INDEX_K][:, :, 0]
         return whole["k"], whole.get("v", whole["k"]), all_index_k
 
     def _write(self, name: str, tokens: Tensor) -> Tensor:
@@ -59,12 +72,15 @@ class SparseCache:
             self._layer = id(layer)
         if self.position == 0:
             return
-        held = {name: _kind(t.transpose(1, 2)) for name, t in self._buffers.items()}
-        given = {name: _kind(t) for name, t in new.items()}
-        if given != held:
-            raise ValueError(
-                f"SparseCache: expected the (B, heads, dim, dtype, device) {held}, got {given}"
-            )
+        if (INDEX_K in new) != (INDEX_K in self._buffers):
+            raise ValueError(f"SparseCache: {INDEX_K} should come with every step, or with none")
+        for name, tokens in new.items():
+            held = self._buffers.get(name, self._buffers["k"]).transpose(1, 2)
+            if any(a != b for a, b in zip(_kind(tokens), _kind(held), strict=True)):
+                raise ValueError(
+                    f"SparseCache: {name} should have the (B, heads, dim, dtype, device) "
+                    f"{_kind(held)} of the earlier steps, got {_kind(tokens)}"
+                )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_layer": 0}  # a copy may serve a copy of the layer

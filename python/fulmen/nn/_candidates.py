@@ -24,7 +24,7 @@ class Candidates:
 
     def most_seen(self, keys: int) -> int:
         """A bound on one query's candidates, if the indexer has so many keys."""
-        return keys if self.max_keys is None else torch.sym_min(keys, self.max_keys)
+        return keys if self.max_keys is None else min(keys, self.max_keys)
 
     def attended(self, selected: Tensor) -> Mask:
         """The selection as attention's keys."""

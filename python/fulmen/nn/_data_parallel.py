@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
 
 from ._kept_losses import KeptLosses
@@ -22,8 +22,8 @@ class DataParallel:
         self.through_ddp: dict[Tensor, Tensor] = {}
         self._find(model, ())
 
-    def _find(self, module: nn.Module, owners: tuple[FSDPModule, ...]) -> None:
-        owners = (*owners, module) if isinstance(module, FSDPModule) else owners
+    def _find(self, module: nn.Module, owners: tuple[Any, ...]) -> None:
+        owners = (*owners, module) if hasattr(module, "_get_fsdp_state") else owners
         if isinstance(module, DistributedDataParallel):
             self.ddp = module
         if module in self.kept:
@@ -54,9 +54,8 @@ class DataParallel:
             yield
 
     def ready_for_backward(self, layer: nn.Module, loss: Tensor) -> Tensor:
-        for owner in self.owners[
-            layer
-        ]:  # it gathers the weights again, and reduces their gradients
+        # Each gathers the weights again, and reduces their gradients.
+        for owner in self.owners[layer]:
             owner._get_fsdp_state()._register_pre_backward_hook(loss)
         return self.through_ddp.get(loss, loss)
 
@@ -67,6 +66,15 @@ class DataParallel:
             return zero
         idle = (layer for layer, own in self.kept.items() if not own.losses)
         return _Visit.apply(zero, *(p for own in idle for p in own.parameters() if p.requires_grad))
+
+
+def show_to_running_fsdp(loss: Tensor) -> None:
+    """FSDP2 would not reduce the gradients of a loss that leaves its module by another way than the
+    output."""
+    for reference in list(_module_state_mapping.values()):
+        state: Any = reference()
+        if getattr(getattr(state, "_training_state", None), "name", None) == "FORWARD":
+            state._register_pre_backward_hook(loss)
 
 
 class _Visit(torch.autograd.Function):

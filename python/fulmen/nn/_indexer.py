@@ -5,7 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from .._groups import replicated_like
+from .._library import ops
 from .._quantize import fake_quantize
+from ._linear import Linear, WideLinear
+from ._projection import Rope, projection_arguments
 from ._rotation import angles_at, each_angle_once, rotate
 
 MOST_CHANNELS, MOST_HEADS = 8192, 1024
@@ -63,10 +66,10 @@ class LightningIndexer(nn.Module):
         self.rope_dim, self.rope_base, self.rope_interleaved = rope_dim, rope_base, rope_interleaved
         q_input_size = hidden_size if q_input_size is None else q_input_size
         like: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.wq_b = nn.Linear(q_input_size, num_heads * head_dim, bias=False, **like)
-        self.wk = nn.Linear(hidden_size, head_dim, bias=False, **like)
+        self.wq_b = Linear(q_input_size, num_heads * head_dim, bias=False, **like)
+        self.wk = Linear(hidden_size, head_dim, bias=False, **like)
         self.k_norm = nn.LayerNorm(head_dim, eps=1e-6, **like)
-        self.weights_proj = nn.Linear(hidden_size, num_heads, bias=weights_bias, **like)
+        self.weights_proj = WideLinear(hidden_size, num_heads, bias=weights_bias, **like)
         if weights_bias:
             nn.init.ones_(self.weights_proj.bias)
 
@@ -93,27 +96,48 @@ class LightningIndexer(nn.Module):
         """
         hidden_size = self.wk.in_features
         _check_shape("x", x, x.dim() == 3 and x.shape[2] == hidden_size, f"[B, S, {hidden_size}]")
-        x = _normalized(x.detach()) if self.normalize_input else x.detach()
-        q_input = x if q_input is None else q_input.detach()
-        expected = [*x.shape[:2], self.wq_b.in_features]
-        _check_shape("q_input", q_input, list(q_input.shape) == expected, expected)
+        if q_input is not None or self.wq_b.in_features != hidden_size:
+            given, expected = (
+                x if q_input is None else q_input,
+                [*x.shape[:2], self.wq_b.in_features],
+            )
+            _check_shape("q_input", given, list(given.shape) == expected, expected)
+        x, q_input = x.detach(), None if q_input is None else q_input.detach()
+        wide = torch.promote_types(x.dtype, torch.float32)
+        rope = self._angles(x, positions, rope, wide) if self.rope_dim > 0 else None
 
-        k = self.wk(x)
-        k, wide = self.k_norm(k).to(k.dtype), torch.promote_types(k.dtype, torch.float32)
-        if self.rope_dim > 0:
-            cos, sin = self._angles(x, positions, rope, wide)
-            k = rotate(k, cos, sin, self.rope_interleaved)
+        arguments = projection_arguments(self, x, q_input, rope, keys_only)
+        if arguments is None:
+            q, k, w = self._by_modules(x, q_input, rope, keys_only)
+        else:
+            q, k, w = ops._project_tokens.default(*arguments)
         k = as_served(k, self.quantize, self.hadamard)
+        return (None, k, None) if keys_only else (as_served(q, self.quantize, self.hadamard), k, w)
+
+    def _by_modules(
+        self, x: Tensor, q_input: Tensor | None, rope: Rope | None, keys_only: bool
+    ) -> tuple[Any, Tensor, Any]:
+        wide, unrounded = torch.promote_types(x.dtype, torch.float32), x
+        if self.normalize_input:
+            unrounded = _normalized(x.to(wide))
+            x = unrounded.to(x.dtype)
+        k = self.wk(x)
+        k = self.k_norm(k).to(k.dtype)
+        k = k if rope is None else rotate(k, *rope, self.rope_interleaved)
         if keys_only:
             return None, k, None
 
-        q = self.wq_b(q_input).view(*x.shape[:2], self.num_heads, self.head_dim)
-        if self.rope_dim > 0:
-            q = rotate(q, cos[..., None, :], sin[..., None, :], self.rope_interleaved)
-        # Published checkpoints keep weights_proj in fp32.
-        w = self.weights_proj(x.to(self.weights_proj.weight.dtype)).to(wide)
-        w = w * (self.num_heads * self.head_dim) ** -0.5
-        return as_served(q, self.quantize, self.hadamard), k, w
+        q = self.wq_b(x if q_input is None else q_input)
+        q = q.view(*x.shape[:2], self.num_heads, self.head_dim)
+        if rope is not None:
+            q = rotate(q, rope[0].unsqueeze(-2), rope[1].unsqueeze(-2), self.rope_interleaved)
+        if not isinstance(self.weights_proj, WideLinear):  # published checkpoints keep it in fp32
+            unrounded = unrounded.to(self.weights_proj.weight.dtype)
+        return (
+            q,
+            k,
+            self.weights_proj(unrounded).to(wide) * (self.num_heads * self.head_dim) ** -0.5,
+        )
 
     def _angles(
         self,

@@ -5,7 +5,6 @@ nn.SparseAttention, fulmen.hf, fulmen.megatron and fulmen.vllm all run these.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -13,6 +12,7 @@ from .._attention import attention, sparse_attention
 from .._indexer import indexer_topk
 from .._ranges import explicit_ranges
 from .._rows import RowSplit
+from .._tracing import is_exporting
 from ._candidates import Candidates
 from ._mask import Mask
 
@@ -35,11 +35,9 @@ def select(
     With `pages`, k is a pool, and `keys` is the most that a sequence has."""
     (q, k, w), ranges = index, among.key_range
     kept = among.topk_options.get("keep_first", 0) + among.topk_options.get("keep_last", 0)
-    if torch.compiler.is_exporting():  # a size that may be 1 would limit the lengths
+    if is_exporting():  # a size that may be 1 would limit the lengths
         kept = max(kept, 2)
-    slots = torch.sym_min(
-        topk, torch.sym_max(among.most_seen(k.shape[1] if keys is None else keys), kept)
-    )
+    slots = min(topk, max(among.most_seen(k.shape[1] if keys is None else keys), kept))
     split = None if ranks is None else RowSplit(ranks, q.shape[1])
     if split is not None:
         ranges = explicit_ranges(ranges, q, k.shape[1])

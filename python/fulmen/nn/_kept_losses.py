@@ -35,7 +35,8 @@ class KeptLoss:
 class KeptLosses:
     def __init__(self) -> None:
         self.last: KeptLoss | None = None
-        self.is_collecting = self.wants_gradients = self.is_under_no_grad = False
+        self.is_collecting = self.wants_gradients = False
+        self.model_has_grad: bool | None = None  # the grad mode of the model's call, while it runs
 
     @property
     def losses(self) -> list[KeptLoss]:
@@ -47,22 +48,25 @@ class KeptLosses:
 
     def overrides_no_grad(self) -> bool:
         """In a reentrant checkpoint, which is an autograd Function and so also turns forward mode
-        off. A compiled pass cannot see that."""
-        return (
-            self.wants_gradients
-            and not self.is_under_no_grad
-            and (
-                torch.compiler.is_compiling()
-                or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        off. A compiled pass cannot see that, and goes by the model's call."""
+        if not self.wants_gradients or self.model_has_grad is False:
+            return False
+        if not torch.compiler.is_compiling():
+            return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if self.model_has_grad is None:
+            raise RuntimeError(
+                "fulmen.nn.collect_losses: a compiled layer runs without gradients outside the "
+                "model's call. Call the model itself, or validate outside the `with` block"
             )
-        )
+        return True
 
     def add(self, result: SparseAttentionOutput, trains: bool) -> None:
         """A checkpoint runs a compiled block again after the collecting has ended, and needs the
         same graph then. So a compiled training pass reads no flag, unless a loss is here."""
         earlier = self.last if self.last is not None and self.is_collecting else None
         if torch.compiler.is_compiling():
-            counts = torch.is_grad_enabled() and _is_traced_for_collecting() or self.is_collecting
+            is_traced_for_it = torch.is_grad_enabled() and _is_traced_for_collecting()
+            counts = is_traced_for_it or self.is_collecting and (trains or not self.wants_gradients)
         else:
             is_wanted = trains or not self.wants_gradients
             counts = self.is_collecting and is_wanted and not _is_recomputed()

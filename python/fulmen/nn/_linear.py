@@ -5,7 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from .._groups import Group, name_of, size_of
+from .._library import ops
 from .._matmul import addmm, matmul, matmul_all_reduce
+
+_linear = ops._linear.default
 
 
 def _on_tokens(layer: Callable[[Tensor], Tensor], nested: Any) -> Tensor:
@@ -31,11 +34,28 @@ class Linear(nn.Linear):
     """torch.nn.Linear, with the same arguments and state dict, on fulmen's products."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:
-            return _on_tokens(self.forward, input)
-        if self.bias is None:
-            return matmul(input, self.weight.T)
-        return addmm(self.bias, input, self.weight.T)
+        if isinstance(input, Tensor):  # and no proxy of torch.fx
+            if input.is_nested:
+                return _on_tokens(self.forward, input)
+            if input.layout != torch.strided:
+                return super().forward(input)
+        return _linear(input, self.weight, self.bias)
+
+
+class WideLinear(nn.Linear):
+    """A linear layer whose result is never rounded to 16 bits, under autocast either."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        device, weight, bias = input.device.type, self.weight, self.bias
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return WideLinear.forward(self, input)
+        wide = torch.promote_types(torch.promote_types(input.dtype, weight.dtype), torch.float32)
+        if not input.dtype == weight.dtype != wide:
+            return _linear(input.to(wide), weight.to(wide), None if bias is None else bias.to(wide))
+        if bias is None:
+            return matmul(input, weight.T, out_dtype=wide)
+        return addmm(bias, input, weight.T, out_dtype=wide)
 
 
 class RowParallelLinear(nn.Module):

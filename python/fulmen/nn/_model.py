@@ -80,14 +80,13 @@ def collect_losses(model: nn.Module) -> Iterator[Losses]:
 def _watching_grad_mode(model: nn.Module, kept: list[KeptLosses]) -> Iterator[None]:
     """Inside a reentrant checkpoint, a layer cannot see whether the model runs under no_grad."""
 
-    def note(is_under_no_grad: bool) -> None:
-        if not torch.compiler.is_compiling():
-            for own in kept:
-                own.is_under_no_grad = is_under_no_grad
+    def note(has_grad: bool | None) -> None:
+        for own in kept:
+            own.model_has_grad = has_grad
 
     with (
-        model.register_forward_pre_hook(lambda *_: note(not torch.is_grad_enabled())),
-        model.register_forward_hook(lambda *_: note(False), always_call=True),
+        model.register_forward_pre_hook(lambda *_: note(torch.is_grad_enabled())),
+        model.register_forward_hook(lambda *_: note(None), always_call=True),
     ):
         yield
 

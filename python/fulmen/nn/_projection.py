@@ -1,53 +1,61 @@
-"""An indexer's projections in one operator, where that gives what the modules would."""
+"""An indexer's projections in one operator, where that gives what its modules would."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.nn.modules import module as all_modules
 
-from .._library import ops
-from ._indexer import LightningIndexer
-from ._inference import Index
+from ._linear import Linear, WideLinear
 
-PARTS = {"wq_b": nn.Linear, "wk": nn.Linear, "k_norm": nn.LayerNorm, "weights_proj": nn.Linear}
-
-
-def project_tokens(indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None) -> Index | None:
-    """indexer(x, rope=rope), in fp32 on the CPU and without gradients; else None.
-
-    `rope` has each angle once, and is None only where nothing rotates."""
-    arguments = projection_arguments(indexer, x, rope)
-    return None if arguments is None else ops._project_tokens.default(*arguments)
+Rope = tuple[Tensor, Tensor]  # cos and sin, with each angle once
+PARTS = {"wq_b": Linear, "wk": Linear, "k_norm": nn.LayerNorm, "weights_proj": WideLinear}
 
 
 def projection_arguments(
-    indexer: Any, x: Tensor, rope: tuple[Tensor, Tensor] | None
+    indexer: nn.Module,
+    x: Tensor,
+    q_input: Tensor | None,
+    rope: Rope | None,
+    keys_only: bool = False,
 ) -> tuple[Any, ...] | None:
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu:
-        return None
-    if x.dtype != torch.float32 or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return None
-    if is_in_torch_dispatch_mode() or not _is_plain(indexer, LightningIndexer):
-        return None
-    if indexer.hadamard or indexer.quantize or indexer.rope_interleaved:
+    """Those of _project_tokens. None if a gradient is wanted, or if anything watches or changes
+    what the modules do."""
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return None
     parameters = []
     for name, kind in PARTS.items():  # from the dicts, as a module's attributes are slow to find
         part = indexer._modules[name]
-        weight = part._parameters.get("weight") if _is_plain(part, kind) else None
-        if type(weight) is not nn.Parameter or weight.dtype != torch.float32:
+        if part is None or not is_plain(part, kind):
             return None
-        parameters += [weight, part._parameters.get("bias")]
-    wq, q_bias, wk, k_bias, gain, shift, *heads = parameters
-    if q_bias is not None or k_bias is not None or shift is None:
+        parameters += [part._parameters.get("weight"), part._parameters.get("bias")]
+    wq, q_bias, wk, k_bias, gain, shift, ww, w_bias = parameters
+    if wq is None or wk is None or gain is None or shift is None or ww is None:
         return None
-    rope, eps = rope or (x.new_empty(0),) * 2, indexer._modules["k_norm"].eps
-    return x, wq, wk, gain, shift, *heads, *rope, eps, indexer.normalize_input
+    cos, sin = rope or (None, None)
+    tensors = [t for t in (x, q_input, wq, wk, gain, shift, ww, w_bias, cos, sin) if t is not None]
+    if q_bias is not None or k_bias is not None or not _are_plain(tensors):
+        return None
+    # The products come before the input's norm, and could leave fp16's range.
+    if not x.dtype == wq.dtype == wk.dtype or (indexer.normalize_input and x.dtype == torch.half):
+        return None
+    weights = None if keys_only else wq, wk, gain, shift, ww, w_bias
+    options = indexer.k_norm.eps, indexer.normalize_input, indexer.rope_interleaved  # type: ignore[union-attr]
+    return x, q_input, *weights, cos, sin, *options
 
 
-def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Adapters, quantisers, sharding and observers all replace a module's forward or hook it."""
-    if type(module) is not kind or "forward" in vars(module):
+    if type(module) is not kind or "forward" in module.__dict__:
         return False
     return not module._forward_hooks and not module._forward_pre_hooks
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    if any(type(t) not in (Tensor, nn.Parameter) for t in tensors):
+        return False
+    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return not (torch._C._is_any_autocast_enabled() or torch.overrides.has_torch_function(tensors))

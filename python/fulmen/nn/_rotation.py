@@ -1,7 +1,10 @@
 """The indexer's rotary position embedding."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._groups import replicated_like
 
@@ -10,9 +13,23 @@ def angles_at(
     positions: Tensor, pairs: int, base: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """cos and sin. The frequencies are no buffer, which casting the module to bf16 would round."""
-    exponents = torch.arange(pairs, device=positions.device, dtype=dtype) / pairs
-    angles = positions[..., None].to(dtype) * replicated_like(positions, 1 / base**exponents)
+    is_plain = type(positions) is Tensor and not torch.compiler.is_compiling()
+    make = _kept_frequencies if is_plain and positions.is_cpu else _frequencies
+    frequencies = replicated_like(positions, make(pairs, base, dtype, positions.device))
+    angles = positions.to(dtype).unsqueeze(-1) * frequencies
     return angles.cos(), angles.sin()
+
+
+def _frequencies(pairs: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return 1 / base ** (torch.arange(pairs, device=device, dtype=dtype) / pairs)
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _kept_frequencies(pairs: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Computing them takes as long as a decoding step's projection."""
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        return _frequencies(pairs, base, dtype, device)
 
 
 def each_angle_once(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +58,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         a, b = turning.unflatten(-1, (pairs, 2)).unbind(x.dim())
     else:  # in few operators, which a decoding step notices
         a, b, still = x.split_with_sizes([pairs, pairs, rest], -1)
-    turned = [a * cos - b * sin, b * cos + a * sin]
+    turned = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)]
     if interleaved:
         turned = [torch.stack(turned, x.dim()).flatten(-2)]
     return torch.cat([*turned, still], -1).to(x.dtype)

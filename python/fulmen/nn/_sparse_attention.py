@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from .._groups import Group, name_of
 from .._ranges import count_nonempty_rows
+from .._tracing import is_exporting
 from ..distributed import ContextParallel
 from ._cache import SparseCache
 from ._candidates import Candidates, tokens_or_blocks
 from ._compiled_gradients import Trained
+from ._data_parallel import show_to_running_fsdp
 from ._inference import Index, attend, select
 from ._kept_losses import KeptLosses
 from ._mask import Mask
@@ -129,6 +131,8 @@ class SparseAttention(nn.Module):
                 counted = Mask(key_range) if indices is None else mask
                 loss_rows = count_nonempty_rows(q, k.shape[1], **counted.arguments())
                 loss, loss_rows = _loss(index, teacher, among, mask, loss_rows, reduction, context)
+            if trains and not torch.compiler.is_compiling():
+                show_to_running_fsdp(loss)
         if with_recall and selection is not None:
             is_dense = stage != "sparse" and sink is None  # a sink hides the keys' part of the lse
             dense = Teacher(q, k, scale, lse if is_dense else None, self.head_group)
@@ -181,7 +185,7 @@ class SparseAttention(nn.Module):
         return self._kept is not None and self._kept.overrides_no_grad()
 
     def _trained(self, trains: bool) -> Trained | None:
-        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        is_compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
         return (
             Trained([p for p in self.parameters() if p.requires_grad])
             if trains and is_compiled

@@ -1,6 +1,7 @@
 """The training examples, on tiny random models so that no download is needed."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -29,6 +30,18 @@ def example(tmp_path, monkeypatch):
 @pytest.fixture
 def warm_up(example):
     return lambda *arguments: example("warm_up_indexer.py", *arguments)["recall"]
+
+
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    save_with_tokenizer(tiny("llama"), tmp_path)
+    flags = ["--layer=1", "--tokens=64", "--topk=12", "--sequences=30", "--steps=60"]
+    paths = [f"--model={tmp_path}", f"--picture={tmp_path}/picture.png"]
+    monkeypatch.setattr(sys, "argv", ["demo", *flags, *paths])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "train_indexer.py"), run_name="__main__")
+    window, indexer, oracle, *_ = re.findall(r"^  \w+ +([\d.]+)", capsys.readouterr().out, re.M)
+    assert 0 < float(window) < float(indexer) < float(oracle) < 1
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_retrofit(example, tmp_path, capsys):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
+from ..._tracing import is_exporting
 from ...nn._rotation import angles_at
 from .. import _compat
 from .._errors import refusal, refuse_where
@@ -58,7 +59,7 @@ class Call:
             raise refusal(f"a {type(cache).__name__}, rather than a DynamicCache or a StaticCache,")
         if cache.offloading:
             raise refusal("an offloaded cache")
-        if torch.compiler.is_exporting():  # the program would not hold the indexers' keys
+        if is_exporting():  # the program would not hold the indexers' keys
             raise refusal("exporting a model with a cache")
         first = self.family.first_layer
         # Of a static cache this is a tensor, which the cache goes on to change in place.

@@ -14,11 +14,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..._attention import merge_attention
+from ..._tracing import is_exporting
 from ...nn._candidates import Candidates, tokens_or_blocks
 from ...nn._indexer import as_served
 from ...nn._inference import Index, attend, select
 from ...nn._mask import Mask
-from ...nn._projection import project_tokens
 from .._errors import refusal
 from .cache import LAYER
 from .dropout import with_dropout
@@ -159,9 +159,7 @@ def project_with_new_indexer(indexer: Any, layer: LayerCall) -> Index:
     call, x, keys = layer.call, layer.x, layer.qkv[1].shape[1]
     x = _as(x, indexer.wk.weight.dtype)
     rope = call.angles(x) if indexer.rope_dim else None
-    pays = layer.cache_layer is not None and (layer.needs_queries or call.length == 1)
-    index = project_tokens(indexer, x, rope) if pays else None
-    q, k, w = index or indexer(x, rope=rope, keys_only=not layer.needs_queries)
+    q, k, w = indexer(x, rope=rope, keys_only=not layer.needs_queries)
     k = layer.served(k)
     if layer.cache_layer is not None:
         k = layer.cache_layer.append_index_keys(k, call.past, layer.dropped, call.settings)
@@ -222,7 +220,7 @@ def _keeps_all(operands: Operands) -> bool:
     """Dense attention then needs no scores. An exported program must serve every length."""
     among = operands.among
     keeps_all = among.can_be_dense and operands.topk >= among.most_seen(operands.k.shape[1])
-    return statically_known_true(keeps_all) if torch.compiler.is_exporting() else bool(keeps_all)
+    return statically_known_true(keeps_all) if is_exporting() else bool(keeps_all)
 
 
 def _goes_in_parts(layer: LayerCall, operands: Operands) -> bool:

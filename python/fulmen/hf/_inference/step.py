@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..._library import ops
+from ...nn import LightningIndexer
 from ...nn._candidates import tokens_or_blocks
-from ...nn._projection import projection_arguments
+from ...nn._projection import is_plain, projection_arguments
 from .cache import Growing
 
 Sizes = tuple[int, int, int, int]  # topk, block_size, keep_first and keep_last, as the operator's
@@ -42,7 +44,11 @@ def decode_token(layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         return None
     x = x if x.dtype == torch.float32 else x.float()
     indexer = call.indexer(layer.number)
-    projection = projection_arguments(indexer, x, call.angles(x) if indexer.rope_dim else None)
+    if not is_plain(indexer, LightningIndexer) or is_in_torch_dispatch_mode():
+        return None
+    projection = projection_arguments(
+        indexer, x, None, call.angles(x) if indexer.rope_dim else None
+    )
     if projection is None or (room := cache.room_for_index_key(call.past, q.dtype)) is None:
         return None
     out = ops._decode_token.default(*projection, room[0], q, k, v, layer.scale, *call.step_sizes)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..._tracing import is_exporting
 from .._inference.call import CALL
 from .._parallel import reduce_gradients_after
 from .lesson import Lesson
@@ -91,7 +92,7 @@ class IndexerLoss:
         if call.stage == "dense" or call.reference is not None or not (track or track is None):
             return False
         if torch.is_grad_enabled():
-            return bool(track) or not torch.compiler.is_exporting()
+            return bool(track) or not is_exporting()
         return not call.has_cache and (track or getattr(self.thread, "is_evaluation", False))
 
     def end(self, decoder: Any, args: Any, options: dict[str, Any], output: Any) -> Any:

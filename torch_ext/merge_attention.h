@@ -1,0 +1,11 @@
+// merge_attention in ATen operators, which the compiler fuses and any derivative sees through.
+#pragma once
+
+#include "torch_ext/checks.h"
+
+namespace fulmen {
+
+std::tuple<Tensor, Tensor> merge_by_formula(const Tensor& out_a, const Tensor& lse_a,
+                                            const Tensor& out_b, const Tensor& lse_b);
+
+}  // namespace fulmen

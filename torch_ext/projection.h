@@ -1,0 +1,17 @@
+// LightningIndexer's projection without gradients: three products, and one kernel for the rest. On
+// the CPU a token's bits do not depend on the tokens beside it, so equal tokens have equal keys
+// whether they come in a prompt or one at a time.
+#pragma once
+
+#include "torch_ext/checks.h"
+
+namespace fulmen {
+
+// q, k and w. Without `wq` there are no heads, and only the keys are projected.
+std::tuple<Tensor, Tensor, Tensor> project_tokens(
+    const Tensor& x, const OptionalTensor& q_input, const OptionalTensor& wq, const Tensor& wk,
+    const Tensor& norm_weight, const Tensor& norm_bias, const Tensor& ww,
+    const OptionalTensor& w_bias, const OptionalTensor& cos, const OptionalTensor& sin, double eps,
+    bool normalize_input, bool interleaved);
+
+}  // namespace fulmen
