@@ -1,13 +1,15 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # The oldest torch that pyproject.toml admits. Its wheel is a CUDA build.
-CUDA_TORCH ?= torch==2.11.0
+OLDEST_TORCH ?= torch==2.11.0
 VENV ?= .venv
-CUDA_VENV ?= .venv-cuda
+OLDEST_VENV ?= .venv-oldest
 VLLM ?= vllm==0.36.0
 VLLM_VENV ?= .venv-vllm
 # 7.5 is there to be left out, as from the list in NVIDIA's containers.
 CUDA_ARCHS ?= 7.5 8.0 9.0
+OLDEST_SAMPLE ?= test/operators/test_{matmul,indexer_edges,key_ranges}.py \
+	test/nn/test_{collect_losses,sparse_layer_state}.py
 CTEST_CMD ?= ctest --test-dir build/kernels --output-on-failure --parallel 4
 
 # With the default shell, some versions of make look commands up in the PATH that they started with.
@@ -19,7 +21,7 @@ CXX_FILES = $(shell find csrc torch_ext test -name '*.h' -o -name '*.cpp' -o -na
 CMAKE = cmake -S test -G Ninja --log-level=WARNING \
 	-DTORCH_INCLUDE=$$(python -c 'import torch; print(torch.__path__[0])')/include
 
-.PHONY: demo demo-convert test test-big test-kernels test-aarch64 test-cuda-build test-vllm cuda-costs \
+.PHONY: demo demo-convert test test-big test-kernels test-aarch64 test-oldest test-vllm cuda-costs \
 	gpu-check gpu-rehearsal gpu-wheels bench lint format build emulator clean
 
 # The variable keeps the profiler, which measures the memory, quiet.
@@ -53,12 +55,12 @@ test-aarch64: $(VENV)/installed
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/kernel_tests --gtest_filter='*portable*' \
 		--gtest_brief=1
 
-# Needs nvcc, and no GPU.
-test-cuda-build: $(CUDA_VENV)/installed
-	PATH="$(abspath $(CUDA_VENV))/bin:$$PATH" FULMEN_CUDA=1 FULMEN_WERROR=1 \
-		TORCH_CUDA_ARCH_LIST='$(CUDA_ARCHS)' python setup.py --quiet build --build-lib build/cuda
-	PYTHONPATH=build/cuda $(CUDA_VENV)/bin/python -m pytest --backend cpu -m 'not big' \
-		test/cuda_build/check_build.py test/operators/test_{matmul,indexer_edges}.py
+# With nvcc this is also the real CUDA build, which needs no GPU.
+test-oldest: $(OLDEST_VENV)/installed
+	PATH="$(abspath $(OLDEST_VENV))/bin:$$PATH" FULMEN_WERROR=1 TORCH_CUDA_ARCH_LIST='$(CUDA_ARCHS)' \
+		python setup.py --quiet build --build-lib build/oldest
+	PYTHONPATH=build/oldest $(OLDEST_VENV)/bin/python -m pytest --backend cpu -m 'not big' \
+		$(if $(shell command -v nvcc),test/cuda_build/check_build.py) $(OLDEST_SAMPLE)
 
 test-vllm: $(VLLM_VENV)/installed build
 	$(VLLM_VENV)/bin/python -m pytest --confcutdir test/serving test/serving/test_*.py
@@ -113,11 +115,11 @@ $(VENV)/installed: pyproject.toml Makefile
 		megatron-core==0.19.2 triton
 	touch $@
 
-$(CUDA_VENV)/installed:
-	test -d $(CUDA_VENV) || $(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet '$(CUDA_TORCH)' 'setuptools>=77' ninja \
-		expecttest hypothesis numpy pytest
-	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+$(OLDEST_VENV)/installed: Makefile
+	test -d $(OLDEST_VENV) || $(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet '$(OLDEST_TORCH)' 'setuptools>=77' ninja \
+		accelerate expecttest hypothesis numpy peft pytest 'transformers==5.27.*'
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
 	touch $@
 
 # vLLM's wheel is for CUDA. Without its GPU packages it runs on the platform in test/serving.

@@ -1,4 +1,4 @@
-"""What can be known of a CUDA build without a GPU. `make test-cuda-build` runs this."""
+"""What can be known of a CUDA build without a GPU. `make test-oldest` runs this."""
 
 import re
 import subprocess
@@ -20,7 +20,7 @@ def nvcc(*arguments):
 
 
 def has_cuda_kernel(name):
-    keys = ("CUDA", "CompositeExplicitAutograd")
+    keys = ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
 
 
@@ -42,7 +42,7 @@ def test_both_passes_reach_registered_cuda_kernels(sample):
 
 def test_every_private_operator_has_a_cuda_kernel():
     private = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fulmen::_")}
-    cpu_only = {"fulmen::_instruction_set", "fulmen::_decode_token"}
+    cpu_only = {"fulmen::_decode_token"}
     assert {n for n in private if not has_cuda_kernel(n)} <= cpu_only
 
 

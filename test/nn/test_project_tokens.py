@@ -7,6 +7,8 @@ from support import FLOATS, assert_close, assert_same_bits, error, threads
 from torch import nn
 from torch.profiler import profile
 
+pytestmark = pytest.mark.kernels
+
 
 def is_fused(indexer, x):
     with profile() as run:

@@ -55,7 +55,8 @@ def by_aten(call: Arguments, result: Tensor) -> Tensor:
 def _trace(mode: Any, op: OpOverload, types: Any, arguments: Sequence[Any], options: Any) -> Any:
     call = by_name(ops._product, arguments)
     result = mode.__torch_dispatch__(op, types, arguments, options)  # which checks the call
-    if not torch.compiler.is_compiling() or is_exporting() or not suits_inductor(call, result):
+    is_compiled = torch._guards.CompileContext.try_get() is not None and not is_exporting()
+    if not is_compiled or not suits_inductor(call, result):
         return result
     with mode, torch.autocast("cpu", enabled=False):
         return by_aten(call, result)

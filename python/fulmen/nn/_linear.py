@@ -47,7 +47,7 @@ class WideLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         device, weight, bias = input.device.type, self.weight, self.bias
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if not input.is_meta and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
                 return WideLinear.forward(self, input)
         wide = torch.promote_types(torch.promote_types(input.dtype, weight.dtype), torch.float32)
