@@ -19,7 +19,6 @@ class Sample:
     differentiable: int = 3  # how many leading arguments
     second_derivative: bool = False
     is_smooth: bool = True  # or else its gradient is not its derivative
-    is_composite: bool = False  # of PyTorch's operators, where it is traced
     operands: tuple = (0, 1)  # the arguments that autocast narrows
 
     def __str__(self):
@@ -33,7 +32,7 @@ class Sample:
 
     @property
     def has_forward_mode(self):
-        return self.is_composite or self.name.startswith(("matmul", "addmm", "feeds_repeat"))
+        return self.name.startswith(("matmul", "addmm", "feeds_repeat", "merge_attention"))
 
     @property
     def function(self):
@@ -281,7 +280,7 @@ SAMPLES = [
         0,
         operands=(),
     ),
-    Sample("merge_attention", "two", two_branches, {}, 4, True, is_composite=True, operands=(0, 2)),
+    Sample("merge_attention", "two", two_branches, {}, 4, True, operands=(0, 2)),
     Sample("attention", "causal", dense_attention, {"scale": 0.4}, operands=(0, 1, 2)),
     Sample("attention", "used", with_used_keys, {"scale": 0.4, "value_dim": 2}, operands=(0, 1, 2)),
     Sample("attention", "ranged", ranged_attention, {"scale": 0.4}, operands=(0, 1, 2)),

@@ -1,8 +1,7 @@
-// merge_attention: one kernel for each pass on plain tensors, and else its formula.
+// merge_attention: one kernel for each pass. Other derivatives come from its formula.
 #include "torch_ext/merge_attention.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/where.h>
 
@@ -61,12 +60,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> merge_backward(const Tensor& out_a, c
 std::tuple<Tensor, Tensor> merge_attention(const Tensor& given_a, const Tensor& lse_a,
                                            const Tensor& given_b, const Tensor& lse_b) {
   const Tensor out_a = autocast_operand(given_a), out_b = autocast_operand(given_b);
-  const auto is_special = [](const Tensor& t) {
-    const bool is_plain_meta = t.is_meta() && !t.key_set().has(c10::DispatchKey::Python);
-    return (at::isTensorSubclassLike(t) && !is_plain_meta) || t._fw_grad(0).defined();
-  };
+  const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
   if (!in_torch_func() &&
-      !std::ranges::any_of(at::TensorList{out_a, lse_a, out_b, lse_b}, is_special)) {
+      std::ranges::none_of(at::TensorList{out_a, lse_a, out_b, lse_b}, has_tangent)) {
     return call<merge_kernel>("fulmen::_merge_attention", out_a, lse_a, out_b, lse_b);
   }
   checked_branches({"merge_attention", "out_a", out_a}, out_a, lse_a, out_b, lse_b, false);

@@ -20,6 +20,7 @@ _PRIVATE = {
     "indexer_topk": ["_indexer_topk"],
     "matmul": ["_product"],
     "matmul_all_reduce": ["_matmul_all_reduce"],
+    "merge_attention": ["_merge_attention"],
     "sparse_attention": ["_attention"],
 }
 

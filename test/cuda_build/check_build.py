@@ -37,7 +37,7 @@ def test_both_passes_reach_registered_cuda_kernels(sample):
     arguments, options = sample.call()
     with Record():
         run_with_gradients(sample.function, arguments, options, sample.differentiable)
-    assert (reached or sample.is_composite) and all(map(has_cuda_kernel, reached))
+    assert reached and all(map(has_cuda_kernel, reached))
 
 
 def test_every_private_operator_has_a_cuda_kernel():

@@ -125,7 +125,7 @@ def test_compiled_autograd(sample):
 @differentiable
 def test_a_selective_checkpoint_runs_it_once(sample):
     arguments, options = sample.call()
-    saved = [] if sample.is_composite else fulmen.ops_to_save(sample.function)
+    saved = fulmen.ops_to_save(sample.function)
     calls = []
 
     class Count(TorchDispatchMode):
@@ -142,7 +142,7 @@ def test_a_selective_checkpoint_runs_it_once(sample):
         once, calls[:] = list(calls), []
         wrapped = partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
         assert_same_bits(run(sample, wrapped, arguments, options), expected)
-    assert calls == once and bool(once) != sample.is_composite
+    assert calls == once != []
 
 
 @every_sample
@@ -159,8 +159,7 @@ def test_export_with_free_lengths(sample):
     dynamic = torch.utils._pytree.tree_map(shapes, example, other)
     program = torch.export.export(Model(), example, dynamic_shapes=dynamic)
     assert_same_bits(program.module()(*other), Model()(*other))
-    compare = assert_close if sample.is_composite else assert_same_bits
-    compare(program.run_decompositions().module()(*other), Model()(*other))
+    assert_same_bits(program.run_decompositions().module()(*other), Model()(*other))
 
 
 @every_sample

@@ -58,9 +58,6 @@ def good_calls():
     record(torch.ops.fulmen._block_keys.default, listed, {})
     record(torch.ops.fulmen._linear.default, [torch.randn(n) for n in [(2, 3), (4, 3), 4]], {})
     record(torch.ops.fulmen.feeds_repeat.Tensor, (torch.randn(3, 2), offsets, offsets.sum()), {})
-    branch = torch.randn(2, 5, 3, 4), torch.randn(2, 3, 5)
-    record(torch.ops.fulmen._merge_attention.default, 2 * branch, {})
-    record(torch.ops.fulmen._merge_attention_backward.default, 3 * branch, {})
     with Record(), torch.no_grad():
         fulmen.key_ranges(6, 9, cu_seqlens_q=offsets, cu_seqlens_k=offsets, query_offset=[1, 2])
         fulmen.key_ranges(position_ids=blocks[0], window=2)

@@ -118,9 +118,9 @@ ROWS: Labels = {
     ),
     **dict.fromkeys(["grad", "dq", "dw", "grad_dq", "grad_dw", "grad_softmax"], "bt"),
     **dict.fromkeys(["k", "dk", "grad_dk", "seqused_k"], "b"),
-    **dict.fromkeys(["attn_q", "out", "grad_out"], "bth"),
+    **dict.fromkeys(["attn_q", "out", "out_a", "out_b", "grad_out"], "bth"),
     **dict.fromkeys(["attn_k", "v"], "b.h"),
-    **dict.fromkeys(["attn_lse", "grad_lse", "lse"], "bht"),
+    **dict.fromkeys(["attn_lse", "grad_lse", "lse", "lse_a", "lse_b"], "bht"),
     "sink": "h",
 }
 GRADIENTS = ("bt", "b", "bt")
@@ -133,6 +133,8 @@ WITH_HEAD_GROUP = {
 def attention_operands(given: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
     if "attn_q" in given:
         return given["attn_q"], given["attn_k"]
+    if "out_a" in given:
+        return given["out_a"], given["out_b"]
     return (given["q"], given["k"]) if "v" in given else None
 
 
@@ -266,6 +268,8 @@ for packet, rule in {
     ops._kl_gradients_backward: by_rows(*GRADIENTS, "bt", "bt"),
     ops._attention: by_rows("bth", "bht"),
     ops._attention_backward: by_rows("bth", "b.h", "b.h", "h"),
+    ops._merge_attention: by_rows("bth", "bht"),
+    ops._merge_attention_backward: by_rows("bth", "bht", "bth", "bht"),
     ops._fake_quantize: quantized,
     ops._product: product,
     ops._cann_key_ranges: replicated,

@@ -9,7 +9,7 @@ from .._library import ops
 from .._quantize import fake_quantize
 from ._linear import Linear, WideLinear
 from ._projection import Rope, projection_arguments
-from ._rotation import angles_at, each_angle_once, rotate
+from ._rotation import angles_at, each_angle_once, first_angles, rotate
 
 MOST_CHANNELS, MOST_HEADS = 8192, 1024
 HADAMARD_FACTOR = 256  # a larger transform is a product of several
@@ -159,7 +159,7 @@ class LightningIndexer(nn.Module):
             return cos.to(dtype), sin.to(dtype)
 
         if positions is None:
-            positions = torch.arange(length, device=x.device)
+            return first_angles(x, pairs, self.rope_base, dtype)
         _check_shape("positions", positions, positions.shape in rows, "[S] or [B, S]")
         return angles_at(positions, pairs, self.rope_base, dtype)
 

@@ -1,6 +1,8 @@
 """The indexer's rotary position embedding."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -8,28 +10,52 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._groups import replicated_like
 
+KEPT_POSITIONS = 256
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 def angles_at(
     positions: Tensor, pairs: int, base: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """cos and sin. The frequencies are no buffer, which casting the module to bf16 would round."""
-    is_plain = type(positions) is Tensor and not torch.compiler.is_compiling()
-    make = _kept_frequencies if is_plain and positions.is_cpu else _frequencies
+    make = _kept_frequencies if _may_keep(positions) else _frequencies
     frequencies = replicated_like(positions, make(pairs, base, dtype, positions.device))
     angles = positions.to(dtype).unsqueeze(-1) * frequencies
     return angles.cos(), angles.sin()
+
+
+def first_angles(x: Tensor, pairs: int, base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """At the positions 0 to S - 1 of x [B,S,...]."""
+    if _may_keep(x) and x.shape[1] <= KEPT_POSITIONS:
+        return _kept_angles(x.shape[1], pairs, base, dtype)
+    return angles_at(torch.arange(x.shape[1], device=x.device), pairs, base, dtype)
 
 
 def _frequencies(pairs: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return 1 / base ** (torch.arange(pairs, device=device, dtype=dtype) / pairs)
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)
-def _kept_frequencies(pairs: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Computing them takes as long as a decoding step's projection."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch():
-        return _frequencies(pairs, base, dtype, device)
+def _may_keep(like: Tensor) -> bool:
+    return type(like) is Tensor and not torch.compiler.is_compiling() and like.is_cpu
+
+
+def _kept(compute: Callable[P, T]) -> Callable[P, T]:
+    """These tables would take as long as the rest of a small call."""
+
+    def plainly(*arguments: P.args, **options: P.kwargs) -> T:
+        with torch.inference_mode(False), _disable_current_modes(), torch._C._DisableFuncTorch():
+            return compute(*arguments, **options)
+
+    return cast(Callable[P, T], lru_cache(maxsize=16)(plainly))
+
+
+_kept_frequencies = _kept(_frequencies)
+
+
+@_kept
+def _kept_angles(length: int, pairs: int, base: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return angles_at(torch.arange(length, device="cpu"), pairs, base, dtype)
 
 
 def each_angle_once(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,9 +82,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     if interleaved:
         turning, still = x.split_with_sizes([2 * pairs, rest], -1)
         a, b = turning.unflatten(-1, (pairs, 2)).unbind(x.dim())
-    else:  # in few operators, which a decoding step notices
+    else:
         a, b, still = x.split_with_sizes([pairs, pairs, rest], -1)
-    turned = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)]
+    turned = [a * cos - b * sin, b * cos + a * sin]
     if interleaved:
         turned = [torch.stack(turned, x.dim()).flatten(-2)]
     return torch.cat([*turned, still], -1).to(x.dtype)
