@@ -5,6 +5,7 @@
 #pragma once
 
 #include "csrc/cpu/matmul/dot_kernel.h"
+#include "csrc/cpu/matmul/small_products.h"
 #include "csrc/cpu/matmul/stream_kernel.h"
 #include "csrc/cpu/matmul/thin_batch.h"
 #include "csrc/cpu/matmul/tile_kernel.h"
@@ -247,7 +248,12 @@ inline void product(const Product& p) {
   if (sums_thin_products(p)) return join_depths(p, product);
   if (shares_large_left(p)) return join_columns(p, product);
   if (p.batch.size() == 1 && shares_large_left(p.transposed())) return product(p.transposed());
-  p.out.dtype == Dtype::kFloat64 ? product_in<double>(p) : product_in<float>(p);
+  if (p.out.dtype == Dtype::kFloat64) return product_in<double>(p);
+  if (is_batch_of_small(p)) return small_products(p);
+  if (p.batch.size() == 1 && is_batch_of_small(p.transposed())) {
+    return small_products(p.transposed());
+  }
+  product_in<float>(p);
 }
 
 }  // namespace fulmen::cpu::FULMEN_ISA
