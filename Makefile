@@ -91,6 +91,7 @@ lint: $(VENV)/installed
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
 	@clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/installed

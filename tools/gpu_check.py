@@ -26,7 +26,7 @@ MODEL_PACKAGES = ("numpy", "transformers", "accelerate", "peft")
 CONVERT_PACKAGES = (*MODEL_PACKAGES, "datasets", "trl", "pandas", "pyarrow", "matplotlib")
 # The kernels that a converted model runs.
 FIRST_VALUES = ("fused_attention", "blocks_and_pages")
-MODEL_TESTS = ("outputs", "inference", "training", "sharing", "families")
+MODEL_TESTS = ("test/hf/forward", "test/hf/families/test_own_indexers.py")
 # These need packages that the GPU's machine may lack, and run no kernel that the others do not.
 NOT_COLLECTED = ("megatron*", "*_snapshots")
 ON_REQUEST = ("vllm",)
@@ -71,7 +71,6 @@ def plan(folder: Path, rehearsal: bool) -> dict[str, Step]:
     build = [sys.executable, "setup.py", "--quiet", "build", f"--build-lib={folder / 'library'}"]
     guards = "test/operators/test_guard_shapes.py"
     values = [f"test/operators/test_{name}.py" for name in FIRST_VALUES]
-    models = [f"test/hf/test_hf_{name}.py" for name in MODEL_TESTS]
     others = ["test/operators", "test/parallel"]
     others += [f"--ignore={path}" for path in (guards, *values)]
     others += [f"--ignore-glob=*/test_{name}.py" for name in NOT_COLLECTED]
@@ -83,11 +82,11 @@ def plan(folder: Path, rehearsal: bool) -> dict[str, Step]:
         "bench-llama-32k": benchmark("llama-32k", 90, "numpy", "transformers"),
         "bench-llama-128k": benchmark("llama-128k", 240, "numpy", "transformers"),
         "train": Step([sys.executable, "test/training_check.py", backend], 90),
-        "hf": tests("hf", 120, *models, needs=MODEL_PACKAGES),
+        "hf": tests("hf", 120, *MODEL_TESTS, needs=MODEL_PACKAGES),
         "convert": tests(
             "convert",
             90,
-            "test/hf/test_hf_narrow_conversion.py",
+            "test/hf/conversion/test_narrow_conversion.py",
             needs=CONVERT_PACKAGES,
             CUDA_VISIBLE_DEVICES=first_card,
         ),

@@ -196,25 +196,27 @@ OutAndLse attention(const Tensor& q, const Tensor& k, const Tensor& v, double sc
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string qkv = "(Tensor q, Tensor k, Tensor v, ";
-  const std::string two = ") -> (Tensor, Tensor)", four = ") -> (Tensor, Tensor, Tensor, Tensor)";
-  define_front<sparse_attention>(library, "sparse_attention" + qkv +
-                                              "Tensor indices, *, float scale, Tensor? sink=None, "
-                                              "int? value_dim=None, " FULMEN_RANGE_SCHEMA
-                                              ", " FULMEN_BLOCK_SCHEMA ", " FULMEN_PAGE_SCHEMA +
-                                              two);
+  define_front<sparse_attention>(
+      library,
+      "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor indices, *, float scale, Tensor? "
+      "sink=None, int? value_dim=None, Tensor? key_range=None, bool? causal=None, int "
+      "block_size=1, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, "
+      "Tensor? cu_seqlens_q=None) -> (Tensor, Tensor)");
   define_front<attention>(library,
-                          "attention" + qkv +
-                              "*, float scale, " FULMEN_RANGE_SCHEMA
-                              ", Tensor? sink=None, int? value_dim=None, Tensor? seqused_k=None" +
-                              two);
-
-  const std::string shared =
-      qkv + FULMEN_PRIVATE_MASK_SCHEMA ", Tensor? sink, float scale, bool v_is_k";
-  define_masked<attention_kernel>(library, "_attention" + shared + ", bool casts_keys" + two);
+                          "attention(Tensor q, Tensor k, Tensor v, *, float scale, Tensor? "
+                          "key_range=None, bool? causal=None, Tensor? sink=None, int? "
+                          "value_dim=None, Tensor? seqused_k=None) -> (Tensor, Tensor)");
+  define_masked<attention_kernel>(
+      library,
+      "_attention(Tensor q, Tensor k, Tensor v, Tensor? indices, Tensor? key_range, bool causal, "
+      "int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, Tensor? sink, float scale, bool v_is_k, bool casts_keys) -> (Tensor, Tensor)");
   define_masked<attention_backward>(
-      library, "_attention_backward" + shared +
-                   ", Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse" + four);
+      library,
+      "_attention_backward(Tensor q, Tensor k, Tensor v, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, Tensor? sink, float scale, bool v_is_k, Tensor out, Tensor lse, Tensor "
+      "grad_out, Tensor? grad_lse) -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
 }  // namespace fulmen

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "torch_ext/backends.h"
-#include "torch_ext/dispatch.h"
+#include "torch_ext/mask_arguments.h"
 #include "torch_ext/projection.h"
 
 namespace fulmen {
@@ -16,15 +16,16 @@ View with_heads_last(const Tensor& x) {
   return view;
 }
 
-// The new key goes into the last row of `index_keys`. The query sees every key, and `topk`,
-// `keep_first` and `keep_last` count blocks.
+// The new key goes into the last row of `index_keys`. The query sees its `key_range`, or every
+// key. `topk`, `keep_first` and `keep_last` count blocks.
 Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const OptionalTensor& wq,
                     const Tensor& wk, const Tensor& norm_weight, const Tensor& norm_bias,
                     const Tensor& ww, const OptionalTensor& w_bias, const OptionalTensor& cos,
                     const OptionalTensor& sin, double eps, bool normalize_input, bool interleaved,
                     const Tensor& index_keys, const Tensor& q, const Tensor& k, const Tensor& v,
                     double scale, int64_t topk, int64_t block_size, int64_t keep_first,
-                    int64_t keep_last) {
+                    int64_t keep_last, const OptionalTensor& key_range,
+                    const OptionalTensor& block_start) {
   const Checker check("_decode_token", "x", x);
   check.that(!has_derivative(q) && !has_derivative(k) && !has_derivative(v),
              "it has no backward pass, and no forward-mode derivative");
@@ -51,11 +52,12 @@ Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const Option
   check.that(keep_first >= 0 && keep_last >= 0 && keep_first <= topk - keep_last,
              "keep_first and keep_last should fit in topk");
   check.addressable({batch, keys, heads, std::max(q.size(3), v.size(3))});
+  MaskArguments seen{.key_range = key_range, .block_size = block_size, .block_start = block_start};
+  Mask mask = seen.checked(check, x, SymInt(keys));
 
   index_keys.select(2, keys - 1).copy_(index_k);
   const Tensor queries = index_q.to(q.scalar_type());
   const Tensor selected = new_output(q, {batch, 1, topk}, at::kInt);
-  Mask mask{.batch = batch, .queries = 1, .keys = keys, .block_size = block_size};
   const Operands index{w.size(2), index_dim, view_of(queries), with_heads_last(index_keys),
                        view_of(w)};
   const Backend backend(q);
@@ -77,9 +79,9 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
   library.def(
       "_decode_token(Tensor x, Tensor? q_input, Tensor? wq, Tensor wk, Tensor norm_weight, "
       "Tensor norm_bias, Tensor ww, Tensor? w_bias, Tensor? cos, Tensor? sin, float eps, "
-      "bool normalize_input, bool interleaved, Tensor(a!) index_keys, Tensor q, Tensor k, Tensor "
-      "v, float scale, int topk, "
-      "int block_size, int keep_first, int keep_last) -> Tensor");
+      "bool normalize_input, bool interleaved, Tensor(a!) index_keys, Tensor q, Tensor k, "
+      "Tensor v, float scale, int topk, int block_size, int keep_first, int keep_last, "
+      "Tensor? key_range, Tensor? block_start) -> Tensor");
   library.impl("_decode_token", torch::dispatch(c10::DispatchKey::CPU, decode_token));
 }
 

@@ -163,11 +163,19 @@ GradientsAndSoftmax given_lse_kernel(const Tensor& q, const Tensor& k, const Ten
 }
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string given = ", Tensor target, Tensor lse, bool from_start";
-  define_masked<given_lse_kernel>(library, indexer_schema("_kl_gradients", given, 4));
-  const std::string grads = ", Tensor grad_dq, Tensor grad_dk, Tensor grad_dw, Tensor grad_softmax";
+  define_masked<given_lse_kernel>(
+      library,
+      "_kl_gradients(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, Tensor target, Tensor lse, bool from_start, bool relu) -> (Tensor, Tensor, "
+      "Tensor, Tensor)");
   define_composite<&Masked<given_lse_backward>::flat>(
-      library, indexer_schema("_kl_gradients_backward", given + grads, 5));
+      library,
+      "_kl_gradients_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, "
+      "bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, "
+      "Tensor? cu_seqlens_q, Tensor target, Tensor lse, bool from_start, Tensor grad_dq, Tensor "
+      "grad_dk, Tensor grad_dw, Tensor grad_softmax, bool relu) -> (Tensor, Tensor, Tensor, "
+      "Tensor, Tensor)");
 }
 
 }  // namespace fulmen

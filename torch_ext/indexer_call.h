@@ -9,18 +9,7 @@
 
 namespace fulmen {
 
-// A private operator's name, the arguments between those that they all have, and its own options.
-inline std::string indexer_schema(const std::string& name, const std::string& own, int results,
-                                  const std::string& options = "") {
-  std::string tensors = "Tensor";
-  while (--results) tensors += ", Tensor";
-  return name + "(Tensor q, Tensor k, Tensor w, " FULMEN_PRIVATE_MASK_SCHEMA + own + ", bool relu" +
-         options + ") -> (" + tensors + ")";
-}
-
 using MaxKeys = std::optional<SymInt>;
-#define FULMEN_MAX_KEYS_SCHEMA ", SymInt? max_keys=None"
-
 using GradientTensors = std::tuple<Tensor, Tensor, Tensor>;
 
 // What a front does to the shared arguments before it calls its private operator.

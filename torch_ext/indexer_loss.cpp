@@ -173,43 +173,58 @@ Tensor indexer_kl_loss_from_target(const Tensor& q, const Tensor& k, const Tenso
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const auto forward = [](const std::string& name, const std::string& own,
-                          const std::string& options) {
-    return indexer_schema(name, own + ", bool save_gradients", 4, options);
-  };
-  const auto backward = [](const std::string& name, const std::string& own,
-                           const std::string& options) {
-    return indexer_schema(name, own + ", Tensor grad", 3, options);
-  };
-
-  const std::string options = FULMEN_MAX_KEYS_SCHEMA ", int pool_size=1, str pool='sum'";
-  const std::string last = ", " FULMEN_BLOCK_SCHEMA ", Tensor? row_weight=None) -> Tensor";
   define_front<indexer_kl_loss>(
       library,
-      "indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor attn_q, Tensor attn_k, *, "
-      "float attn_scale, Tensor? attn_lse=None, " FULMEN_MASK_SCHEMA
-      ", str reduction='mean', str? head_group=None, bool relu=True" +
-          options + last);
-  const std::string teacher =
-      ", Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str reduction, Tensor? "
-      "row_weight";
-  define_masked<kLoss>(library, forward("_indexer_kl_loss", teacher, options));
-  define_masked<kLossBackward>(library, backward("_indexer_kl_loss_backward", teacher, options));
-  const std::string sharded = teacher + ", str head_group";
-  define_masked<kShardedLoss>(library, forward("_sharded_kl_loss", sharded, options));
-  define_masked<kShardedLossBackward>(library,
-                                      backward("_sharded_kl_loss_backward", sharded, options));
-
+      "indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor attn_q, Tensor attn_k, *, float "
+      "attn_scale, Tensor? attn_lse=None, Tensor? indices=None, Tensor? key_range=None, bool? "
+      "causal=None, str reduction='mean', str? head_group=None, bool relu=True, SymInt? "
+      "max_keys=None, int pool_size=1, str pool='sum', int block_size=1, Tensor? block_start=None, "
+      "Tensor? row_weight=None) -> Tensor");
+  define_masked<kLoss>(
+      library,
+      "_indexer_kl_loss(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str "
+      "reduction, Tensor? row_weight, bool save_gradients, bool relu, SymInt? max_keys=None, int "
+      "pool_size=1, str pool='sum') -> (Tensor, Tensor, Tensor, Tensor)");
+  define_masked<kLossBackward>(
+      library,
+      "_indexer_kl_loss_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, "
+      "bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, "
+      "Tensor? cu_seqlens_q, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str "
+      "reduction, Tensor? row_weight, Tensor grad, bool relu, SymInt? max_keys=None, int "
+      "pool_size=1, str pool='sum') -> (Tensor, Tensor, Tensor)");
+  define_masked<kShardedLoss>(
+      library,
+      "_sharded_kl_loss(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str "
+      "reduction, Tensor? row_weight, str head_group, bool save_gradients, bool relu, SymInt? "
+      "max_keys=None, int pool_size=1, str pool='sum') -> (Tensor, Tensor, Tensor, Tensor)");
+  define_masked<kShardedLossBackward>(
+      library,
+      "_sharded_kl_loss_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, "
+      "bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, "
+      "Tensor? cu_seqlens_q, Tensor attn_q, Tensor attn_k, Tensor? attn_lse, float attn_scale, str "
+      "reduction, Tensor? row_weight, str head_group, Tensor grad, bool relu, SymInt? "
+      "max_keys=None, int pool_size=1, str pool='sum') -> (Tensor, Tensor, Tensor)");
   define_front<indexer_kl_loss_from_target>(
       library,
-      "indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, "
-      "*, " FULMEN_MASK_SCHEMA ", str reduction='mean', bool relu=True" +
-          last);
-  const std::string target = ", Tensor target, str reduction, Tensor? row_weight";
-  define_masked<target_loss_kernel>(library, forward("_indexer_kl_loss_from_target", target, ""));
+      "indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target, *, Tensor? "
+      "indices=None, Tensor? key_range=None, bool? causal=None, str reduction='mean', bool "
+      "relu=True, int block_size=1, Tensor? block_start=None, Tensor? row_weight=None) -> Tensor");
+  define_masked<target_loss_kernel>(
+      library,
+      "_indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? "
+      "key_range, bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? "
+      "seqused_k, Tensor? cu_seqlens_q, Tensor target, str reduction, Tensor? row_weight, bool "
+      "save_gradients, bool relu) -> (Tensor, Tensor, Tensor, Tensor)");
   define_masked<target_loss_backward>(
-      library, backward("_indexer_kl_loss_from_target_backward", target, ""));
-
+      library,
+      "_indexer_kl_loss_from_target_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, "
+      "Tensor? key_range, bool causal, int block_size, Tensor? block_start, Tensor? page_table, "
+      "Tensor? seqused_k, Tensor? cu_seqlens_q, Tensor target, str reduction, Tensor? row_weight, "
+      "Tensor grad, bool relu) -> (Tensor, Tensor, Tensor)");
   define_kernel<scale_saved>(library,
                              "_scale_saved_gradients(Tensor q, Tensor k, Tensor w, Tensor dq, "
                              "Tensor dk, Tensor dw, Tensor grad) -> (Tensor, Tensor, Tensor)");

@@ -110,25 +110,46 @@ Tensor indexer_topk(const Tensor& q, const Tensor& k, const Tensor& w, SymInt to
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string arguments = "(Tensor q, Tensor k, Tensor w, *, " FULMEN_MASK_SCHEMA
-                                ", bool relu=True, " FULMEN_BLOCK_SCHEMA ") -> Tensor";
-  define_front<indexer_scores>(library, "indexer_scores" + arguments);
-  define_masked<scores_kernel>(library, indexer_schema("_indexer_scores", "", 1));
-  define_masked<scores_backward>(library,
-                                 indexer_schema("_indexer_scores_backward", ", Tensor grad", 3));
-
-  define_front<indexer_lse>(library, "indexer_lse" + arguments);
-  define_masked<lse_kernel>(library, indexer_schema("_indexer_lse", "", 1));
-  define_masked<lse_backward>(library, indexer_schema("_indexer_lse_backward", ", Tensor grad", 3));
-
-  const std::string kept = ", int keep_first=0, int keep_last=0";
+  define_front<indexer_scores>(library,
+                               "indexer_scores(Tensor q, Tensor k, Tensor w, *, Tensor? "
+                               "indices=None, Tensor? key_range=None, bool? causal=None, bool "
+                               "relu=True, int block_size=1, Tensor? block_start=None) -> Tensor");
+  define_masked<scores_kernel>(
+      library,
+      "_indexer_scores(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, bool relu) -> Tensor");
+  define_masked<scores_backward>(
+      library,
+      "_indexer_scores_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, "
+      "bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, "
+      "Tensor? cu_seqlens_q, Tensor grad, bool relu) -> (Tensor, Tensor, Tensor)");
+  define_front<indexer_lse>(
+      library,
+      "indexer_lse(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, "
+      "bool? causal=None, bool relu=True, int block_size=1, Tensor? block_start=None) -> Tensor");
+  define_masked<lse_kernel>(
+      library,
+      "_indexer_lse(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool causal, "
+      "int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, bool relu) -> Tensor");
+  define_masked<lse_backward>(
+      library,
+      "_indexer_lse_backward(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, "
+      "bool causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, "
+      "Tensor? cu_seqlens_q, Tensor grad, bool relu) -> (Tensor, Tensor, Tensor)");
   define_front<indexer_topk>(
-      library, "indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, " FULMEN_RANGE_SCHEMA
-               ", bool relu=True" FULMEN_MAX_KEYS_SCHEMA ", int block_size=1" +
-                   kept + ", Tensor? block_start=None, " FULMEN_PAGE_SCHEMA ") -> Tensor");
-  define_masked<topk_kernel>(library,
-                             indexer_schema("_indexer_topk", ", SymInt topk, bool casts_keys", 1,
-                                            FULMEN_MAX_KEYS_SCHEMA + kept));
+      library,
+      "indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? "
+      "causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int "
+      "keep_last=0, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, "
+      "Tensor? cu_seqlens_q=None) -> Tensor");
+  define_masked<topk_kernel>(
+      library,
+      "_indexer_topk(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "
+      "causal, int block_size, Tensor? block_start, Tensor? page_table, Tensor? seqused_k, Tensor? "
+      "cu_seqlens_q, SymInt topk, bool casts_keys, bool relu, SymInt? max_keys=None, int "
+      "keep_first=0, int keep_last=0) -> Tensor");
 }
 
 }  // namespace fulmen

@@ -6,18 +6,6 @@
 
 namespace fulmen {
 
-// How a public operator takes them.
-#define FULMEN_RANGE_SCHEMA "Tensor? key_range=None, bool? causal=None"
-#define FULMEN_MASK_SCHEMA "Tensor? indices=None, " FULMEN_RANGE_SCHEMA
-#define FULMEN_BLOCK_SCHEMA "int block_size=1, Tensor? block_start=None"
-#define FULMEN_PAGE_SCHEMA \
-  "Tensor? page_table=None, Tensor? seqused_k=None, Tensor? cu_seqlens_q=None"
-
-// A private operator takes them after its three operands.
-#define FULMEN_PRIVATE_MASK_SCHEMA                                                         \
-  "Tensor? indices, Tensor? key_range, bool causal, int block_size, Tensor? block_start, " \
-  "Tensor? page_table, Tensor? seqused_k, Tensor? cu_seqlens_q"
-
 // A selection may have so many more slots than there are keys.
 constexpr int64_t kSpareSlots = 1 << 16;
 
@@ -50,7 +38,8 @@ struct MaskArguments {
   void check_pages(const Checker& check, const Tensor& q);
 };
 
-// Masked<Kernel>::flat is `Kernel` as the dispatcher calls it, with the mask spelled out.
+// Masked<Kernel>::flat is `Kernel` as the dispatcher calls it, with the mask spelled out after its
+// three operands.
 template <auto Kernel>
 struct Masked;
 

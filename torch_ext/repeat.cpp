@@ -65,13 +65,15 @@ Tensor repeat_to_tensor(const Tensor& feeds, const Tensor& counts, const Tensor&
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
-  const std::string signature =
-      "(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor";
-  define_front<feeds_repeat>(library, "feeds_repeat" + signature);
+  define_front<feeds_repeat>(
+      library,
+      "feeds_repeat(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor");
   define_front<repeat_to_tensor>(library,
                                  "feeds_repeat.Tensor(Tensor feeds, Tensor feeds_repeat_times, "
                                  "Tensor output_feeds_size) -> Tensor");
-  define_kernel<repeat_kernel>(library, "_feeds_repeat" + signature);
+  define_kernel<repeat_kernel>(
+      library,
+      "_feeds_repeat(Tensor feeds, Tensor feeds_repeat_times, SymInt output_feeds_size) -> Tensor");
   define_kernel<repeat_backward>(
       library, "_feeds_repeat_backward(Tensor grad, Tensor feeds_repeat_times) -> Tensor");
 }

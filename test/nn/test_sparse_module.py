@@ -6,8 +6,8 @@ import fulmen
 import pytest
 import torch
 from fulmen import reference
-from fulmen.nn import LightningIndexer, SparseAttention, _inference, _training
-from fulmen.nn._settings import STAGES
+from fulmen.nn import LightningIndexer, SparseAttention, _step, _training
+from fulmen.nn._config import STAGES
 from support import assert_close
 from torch import nn
 
@@ -123,7 +123,7 @@ def test_a_documents_blocks_begin_with_it(monkeypatch):
     )
     alone = module(*(t[:, 9:22] for t in inputs), scale=0.3)
     with monkeypatch.context() as patched:
-        patched.setattr("fulmen.nn._mask.block_keys", None)  # no table of tokens is built
+        patched.setattr("fulmen.nn._candidates.block_keys", None)  # no table of tokens is built
         packed = module(
             *inputs, scale=0.3, key_range=PACKED, positions=torch.arange(24) - PACKED[:, 0]
         )
@@ -237,9 +237,7 @@ def test_training_follows_the_reference_through_both_stages(monkeypatch):
 
     eager, compiled = curve(), curve(torch.compile(fullgraph=True))
     for name in ("attention", "sparse_attention", "indexer_kl_loss", "indexer_topk"):
-        monkeypatch.setattr(
-            _training if "loss" in name else _inference, name, getattr(reference, name)
-        )
+        monkeypatch.setattr(_training if "loss" in name else _step, name, getattr(reference, name))
     expected = curve()
     assert expected[-1, 0] < 0.5 * expected[0, 0]
     assert_close([eager, compiled], [expected, expected], rtol=1e-4, atol=0)

@@ -53,6 +53,7 @@ def good_calls():
         rope = torch.randn(2, 2, 1, 2).unbind()
         projection = projection_arguments(indexer, torch.randn(2, 1, 5), None, rope)
     operands = [torch.randn(2, *shape) for shape in [(1, 9, 8), (6, 1, 4), (3, 9, 4), (3, 9, 4)]]
+    seen = torch.tensor([[[0, 9]], [[1, 9]]]), torch.tensor([[0], [1]])
     offsets, blocks = torch.tensor([0, 2, 5]), torch.randint(-1, 4, (2, 5, 3))
     listed = blocks, 2, 7, fulmen.key_ranges(5, 7), False, torch.arange(5)
     record(torch.ops.fulmen._block_keys.default, listed, {})
@@ -64,7 +65,7 @@ def good_calls():
         fulmen.key_ranges(6, 3, compress_ratio=2, query_offset=1)
         torch.ops.fulmen._block_keys(*listed)
         torch.ops.fulmen._project_tokens(*projection)
-        torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1)
+        torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1, *seen)
     return calls
 
 

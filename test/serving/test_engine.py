@@ -1,7 +1,4 @@
-"""The real engine gives fulmen.hf's greedy tokens.
-
-Most indexers here rotate. Otherwise a repeated token's keys tie, and rounding chooses among them.
-"""
+"""The real engine gives fulmen.hf's greedy tokens."""
 
 from contextlib import contextmanager
 
@@ -9,7 +6,7 @@ import pytest
 import torch
 import vllm
 from fulmen import hf
-from fulmen.vllm._backend import StepBuilder
+from fulmen.vllm._backend import BatchBuilder
 from tiny_models import random_tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -56,13 +53,14 @@ def sparse_tokens(model):
 @pytest.mark.parametrize(
     ("family", "sizes", "settings"),
     [
-        ("llama", {}, {"block_size": 4, "rope_dim": 4}),
-        ("qwen2", {"num_hidden_layers": 3}, {"share_every": 2, "rope_dim": 4}),
+        ("llama", {}, {"block_size": 4}),
+        ("qwen2", {"num_hidden_layers": 3}, {"share_every": 2}),
         (
             "qwen3",
             {"tie_word_embeddings": True},
-            {"block_size": 3, "hadamard": True, "rope_dim": 4},
+            {"block_size": 3, "hadamard": True},
         ),
+        ("mistral", {"sliding_window": 37}, {"block_size": 2, "rope_dim": 4}),
         ("mistral", {"sliding_window": 37}, {"block_size": 2}),
     ],
 )
@@ -72,14 +70,14 @@ def test_chunks_prefix_hits_preemption_and_mixed_batches(
     expected, batches, build = (
         sparse_tokens(saved(family, sizes, **settings)),
         [],
-        StepBuilder.build,
+        BatchBuilder.build,
     )
 
     def noting(self, common_prefix_len, common_attn_metadata, **options):
         batches.append(common_attn_metadata.query_start_loc_cpu.diff().tolist())
         return build(self, common_prefix_len, common_attn_metadata, **options)
 
-    monkeypatch.setattr(StepBuilder, "build", noting)
+    monkeypatch.setattr(BatchBuilder, "build", noting)
     tight = {"max_model_len": 112, "num_gpu_blocks_override": 11, "max_num_batched_tokens": 24}
     with engine(tmp_path, **tight, max_num_seqs=6, disable_log_stats=False) as llm:
         assert served(llm) == expected
@@ -90,13 +88,13 @@ def test_chunks_prefix_hits_preemption_and_mixed_batches(
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_two_ranks(saved, tmp_path, kind):
-    expected = sparse_tokens(saved(block_size=4, rope_dim=4))
+    expected = sparse_tokens(saved(block_size=4))
     with engine(tmp_path, **{f"{kind}_parallel_size": 2}) as llm:
         assert served(llm) == expected
 
 
 def test_weights_may_be_updated_one_at_a_time(saved, tmp_path):
-    model = saved(block_size=4, rope_dim=4)
+    model = saved(block_size=4)
     weight, name = torch.randn(16 * 16, 32), "model.layers.0.self_attn.indexer.wq_b.weight"
 
     def update(served_model):
@@ -134,7 +132,7 @@ def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
                 self.table = max(self.table, kwargs["page_table"].numel())
             return result
 
-    saved(block_size=4, rope_dim=4)
+    saved(block_size=4)
     with engine(tmp_path, dtype="bfloat16") as llm, Largest() as largest:
         served(llm, PROMPTS[1:2])
     assert 0 < largest.written < 2000 and largest.table == 2

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 import torch
-from fulmen.vllm._backend import StepBuilder
+from fulmen.vllm._backend import BatchBuilder
 from test_engine import PROMPTS, engine, served, sparse_tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -50,7 +50,7 @@ def test_one_captured_step_serves_the_later_ones(
 ):
     expected, build, graph, replays = (
         sparse_tokens(saved(family, sizes, **settings)),
-        StepBuilder.build,
+        BatchBuilder.build,
         Graph(),
         [],
     )
@@ -74,7 +74,7 @@ def test_one_captured_step_serves_the_later_ones(
 
         model.forward = step
 
-    monkeypatch.setattr(StepBuilder, "build", as_for_a_capture)
+    monkeypatch.setattr(BatchBuilder, "build", as_for_a_capture)
     with engine(tmp_path, max_model_len=64) as llm:
         llm.apply_model(capture_or_replay)
         assert served(llm, PROMPTS[1:2]) == expected[1:2]

@@ -1,6 +1,7 @@
 """What the plug-in refuses, and what it leaves alone."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 import vllm
 from fulmen import hf
 from fulmen import vllm as plugin
-from fulmen.vllm._backend import Step
+from fulmen.vllm._backend import Batch
 from tiny_models import save_with_tokenizer, tiny
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -73,7 +74,8 @@ def test_a_folder_is_refused_by_name(saved, tmp_path, kind):
         stage="warmup" if kind == "warmup" else "sparse",
     )
     if kind == "newer":
-        hf.indexers_of(model).save(tmp_path)
+        hf.indexers_of(model).save(tmp_path / "alone")
+        shutil.copytree(tmp_path / "alone", tmp_path, dirs_exist_ok=True)  # as format 2 allowed
     if kind == "adapter":
         tmp_path /= "adapter"
         peft.get_peft_model(model, peft.LoraConfig(target_modules=["o_proj"])).save_pretrained(
@@ -88,7 +90,7 @@ def test_format_version_1_is_refused_until_it_is_saved_again(tmp_path):
     with pytest.raises(ValueError, match="format version 1 .*fulmen.hf.from_pretrained"):
         configured(old)
     hf.from_pretrained(old).save_pretrained(tmp_path)
-    assert configured(tmp_path).model_config.architecture == plugin.ARCHITECTURE
+    assert configured(tmp_path).model_config.architecture == "FulmenForCausalLM"
 
 
 def test_it_is_refused_as_a_draft(saved, tmp_path):
@@ -135,5 +137,5 @@ assert "fulmen.hf" not in sys.modules
 
 def test_padding_goes_to_the_page_that_no_request_has():
     pool = torch.zeros(3, 2, 1)
-    Step(3, 2, torch.tensor([5, 2, -1, 4]), {}).write(pool, torch.arange(1.0, 5)[:, None])
+    Batch(3, 2, torch.tensor([5, 2, -1, 4]), *[None] * 3).write(pool, torch.arange(1.0, 5)[:, None])
     assert pool.flatten().tolist() == [3, 0, 2, 0, 0, 1]

@@ -22,7 +22,7 @@ Values recompute(const std::string& op, const BackwardPass& pass) {
 // is not needed, and can be freed.
 Values save_loss(Values call, const Tensors& results, const Wanted&) {
   if (!call["save_gradients"].toBool()) return call;
-  if (call["target"].isNone()) call = call.only({"q", "k", "w", "save_gradients"});
+  if (!call.find("target")) call = call.only({"q", "k", "w", "save_gradients"});
   return call.set("dq", results[1]).set("dk", results[2]).set("dw", results[3]);
 }
 
@@ -65,7 +65,7 @@ Values differentiable_target_gradients(const Values& saved, Tensor grad) {
 }
 
 Values loss_backward_rule(const std::string& op, const BackwardPass& pass) {
-  if (!pass.saved["target"].isNone() && c10::GradMode::is_enabled()) {  // create_graph=True
+  if (pass.saved.find("target") && c10::GradMode::is_enabled()) {  // create_graph=True
     return differentiable_target_gradients(pass.saved, pass.grads[0]);
   }
   return pass.saved["save_gradients"].toBool() ? scale_gradients(pass) : recompute(op, pass);

@@ -118,6 +118,7 @@ Values replicated_backward(const BackwardPass& pass) {
   const Tensor& grad = pass.grads[0];
   const Values sum{{"x1", grad.detach().slice(-1, 0, 0)},
                    {"x2", grad.new_empty_symint({0, grad.sym_size(-1)})},
+                   {"bias", IValue()},
                    {"residual", grad},
                    {"reduce_dtype", grad.scalar_type()}};
   return {{"x", call_by_name("_matmul_all_reduce", pass.saved | sum)[0]}};

@@ -28,7 +28,8 @@ struct BackwardPlan {
     }
     const Values found = rule->backward(pass);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i].is_wanted) gradients[i] = found.tensor(inputs[i].name);
+      const std::string_view name = inputs[i].name;
+      if (inputs[i].is_wanted && found.find(name)) gradients[i] = found.tensor(name);
     }
     return gradients;
   }
@@ -221,10 +222,13 @@ class AutogradKernel : public c10::OperatorKernel {
 
  private:
   Tensor tangent_of(Values arguments, const Values& tangents, const Tensor& result) const {
-    for (const auto& [name, _] : tangents.entries) {
-      arguments.set(name, arguments.tensor(name)._fw_primal(0));
+    Values of_each;
+    for (auto& [name, value] : arguments.entries) {
+      const IValue* tangent = tangents.find(name);
+      of_each.entries.emplace_back(name, tangent ? *tangent : IValue());
+      if (tangent) value = value.toTensor()._fw_primal(0);
     }
-    return rule_.tangent(arguments, tangents, result);
+    return rule_.tangent(arguments, of_each, result);
   }
 
   Rule rule_;
@@ -239,7 +243,11 @@ void add_rule(torch::Library& library, const std::string& op, Rule rule) {
 
 Rule::Tangent linear_map(const std::string& op) {
   return [op](const Values& arguments, const Values& tangents, const Tensor&) {
-    return call_by_name(op, arguments | tangents)[0];
+    Values call = arguments;
+    for (const auto& [name, tangent] : tangents.entries) {
+      if (!tangent.isNone()) call.set(name, tangent);
+    }
+    return call_by_name(op, call)[0];
   };
 }
 

@@ -40,7 +40,7 @@ struct Rule {
   using Save = std::function<Values(Values arguments, const Tensors& results, const Wanted&)>;
   // Returns gradients under their arguments' names. Some result has a gradient.
   using Backward = std::function<Values(const BackwardPass&)>;
-  // For forward mode: the one result's tangent, from the arguments and the tangents that they have.
+  // For forward mode: the one result's tangent, from the arguments and each one's tangent or None.
   using Tangent =
       std::function<Tensor(const Values&, const Values& tangents, const Tensor& result)>;
 

@@ -2,12 +2,17 @@
 
 namespace fulmen {
 
-const IValue& Values::operator[](std::string_view name) const {
-  static const IValue none;
+const IValue* Values::find(std::string_view name) const {
   for (const auto& [key, value] : entries) {
-    if (key == name) return value;
+    if (key == name) return &value;
   }
-  return none;
+  return nullptr;
+}
+
+const IValue& Values::operator[](std::string_view name) const {
+  const IValue* value = find(name);
+  TORCH_INTERNAL_ASSERT(value, "fulmen: a gradient's rule has no value named ", name);
+  return *value;
 }
 
 Tensor Values::tensor(std::string_view name) const {

@@ -17,7 +17,8 @@ class Values {
 
   Values(std::initializer_list<Entry> entries = {}) : entries(entries) {}
 
-  // None for a name that is absent.
+  // Null for a name that is absent, for which the others throw.
+  const IValue* find(std::string_view name) const;
   const IValue& operator[](std::string_view name) const;
   // Undefined for None.
   Tensor tensor(std::string_view name) const;

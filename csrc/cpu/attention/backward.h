@@ -7,7 +7,7 @@
 
 #include "csrc/cpu/attention/kept_products.h"
 #include "csrc/cpu/attention/key_chunk.h"
-#include "csrc/cpu/attention/turns.h"
+#include "csrc/cpu/attention/ordered_sums.h"
 #include "csrc/cpu/simd/math.h"
 #include "csrc/cpu/sparse/key_sums.h"
 
@@ -32,7 +32,7 @@ class AttentionBackward {
         tasks_(ceil_div(rows_per_stream_, group_runs_ * kRunRows)),
         // With streams enough, a thread keeps a whole one in its cache.
         is_shared_(tasks_ > 1 && streams_ < 4 * thread_count() && streams_ % thread_count() != 0),
-        turns_(is_shared_ ? streams_ * tasks_ : 0, [&](int64_t task) { return keys_of(task); }),
+        order_(is_shared_ ? streams_ * tasks_ : 0, [&](int64_t task) { return keys_of(task); }),
         k_(p.dim),
         v_(p.value_dim),
         finite_k_(p.dim),
@@ -105,7 +105,7 @@ class AttentionBackward {
     for_each_run_group<T>(
         p_, table_, task / tasks_, rows_of(task), group_runs_,
         [&](const RunGroup<T>& group, bool is_last) { run_group(group, task, is_last, thread); });
-    if (is_shared_) turns_.pass(task, INT64_MAX);
+    if (is_shared_) order_.pass(task, INT64_MAX);
   }
 
   // Unless the group is the task's last, another may come back to lower keys.
@@ -131,7 +131,7 @@ class AttentionBackward {
       for_each_run(group, from, chunk, [&](int64_t n) {
         add_keys(group.runs[n], n, chunk, soft[n], kept, task, thread);
       });
-      if (is_last && is_shared_) turns_.pass(task, chunk.end);
+      if (is_last && is_shared_) order_.pass(task, chunk.end);
     });
     for (int64_t n = 0; n < group.count; ++n) {
       if (p_.sink) write_sink_gradient(group.runs[n], soft[n]);
@@ -316,7 +316,7 @@ class AttentionBackward {
     const Span seen = keys.overlap(run.keys);
     const int64_t skip = seen.begin - keys.begin, depth = words_for<Word>(run.count);
     const int64_t stream = task / tasks_, slot = is_shared_ ? stream : thread;
-    if (is_shared_) turns_.wait(stream * tasks_, task, seen, thread);
+    if (is_shared_) order_.wait(stream * tasks_, task, seen, thread);
     multiply<Word>(seen.size(), p_.dim, depth, whole.gradients.at(skip, 0),
                    down(q_down_, p_.dim, number, thread), dk_.of(slot).of(seen), true);
     // Without dv, the values are the keys' first channels. Their last vector is padded with zeros.
@@ -364,7 +364,7 @@ class AttentionBackward {
   bool refines_;
   int64_t tasks_;   // in a stream
   bool is_shared_;  // whether a stream's tasks may go to several threads
-  Turns turns_;
+  OrderedSums order_;
   KeyRows<Word> k_, v_;
   FiniteKeys<Word> finite_k_;
   PackedRows<Word> q_, grad_out_;

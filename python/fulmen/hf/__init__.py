@@ -1,15 +1,15 @@
 """Sparse attention for transformers models. docs/transformers.md is the guide."""
 
-from ._attach import attach, detach, indexers_of, load
-from ._config import IndexerConfig
+from .._format.config import IndexerConfig
+from ._attach import attach, detach, load
 from ._conversion import convert
 from ._evaluation import evaluate
-from ._indexers import Indexers
-from ._inference.observers import LayerInputs
-from ._inference.selections import Selections
-from ._saving.auto import remote_code
-from ._saving.pretrained import from_pretrained
-from ._training.trainer import prepare
+from ._forward.observers import LayerInputs
+from ._forward.selections import Selections
+from ._indexers import Indexers, indexers_of
+from ._opening.auto import remote_code
+from ._opening.pretrained import from_pretrained
+from ._trainers.trainer import prepare
 
 __all__ = [
     "IndexerConfig",

@@ -1,13 +1,13 @@
 """Every private name of transformers, PEFT and accelerate that fulmen.hf uses.
 
-test/hf/test_hf_compat.py checks each, and pyproject.toml bounds the versions. The trainers of
+test/hf/test_compat.py checks each, and pyproject.toml bounds the versions. The trainers of
 _conversion/ also override Trainer's methods for checkpoints, which that test checks too.
 """
 
+import inspect
 from typing import Any
 
 from transformers import modeling_utils
-from transformers.utils import cached_file
 
 CLIP_GRADIENTS = "_clip_grad_norm"  # Trainer's method
 ADAPTER_PATH = "_adapter_model_path"  # in the adapter_kwargs that an Auto class passes on
@@ -30,6 +30,16 @@ def uses_attention_interface(model: Any) -> bool:
 def has_injected_adapters(model: Any) -> bool:
     """By transformers' add_adapter or load_adapter."""
     return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def peft_model_in_construction() -> Any:
+    """Among the callers. Its __init__ asks the model whether it checkpoints its activations, and
+    the model then calls its own `modules`."""
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        if frame.f_code.co_name == "__init__" and frame.f_globals["__name__"] == "peft.peft_model":
+            return frame.f_locals["self"]
+    return None
 
 
 def are_adapters_disabled(peft_model: Any) -> bool:
@@ -55,11 +65,6 @@ def tensor_parallel_group(model: Any) -> Any:
 
 def clip_sharded_gradients(trainer: Any, module: Any, limit: float) -> Any:
     return trainer._mixed_mesh_grad_norm(module, limit)
-
-
-def optional_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
-    """The local path of a file in a folder or on the hub."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
 
 def weight_files(name: str, options: dict[str, Any], hub: Any) -> list[str]:

@@ -1,22 +1,55 @@
 """A model's indexers as one module, with the calls that users make on them."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
-from ..nn._settings import STAGES
-from ._config import FIXED, SETTINGS, IndexerConfig
+from .._format import entry, files
+from .._format.config import FIXED, ROTATION, SETTINGS, IndexerConfig
+from .._format.folders import has_model_weights, mixed_folder
+from ..nn._compiled_gradients import LossParameters, without_zero_gradients
+from ..nn._config import check_stage
+from . import _peft
 from ._families import Family
-from ._inference.observers import Interceptor, Observers
-from ._inference.selections import Selections
-from ._peft import weights_in_effect
-from ._saving import entry, files
-from ._training.loss import IndexerLoss
+from ._forward.observers import Interceptor, Observers
+from ._forward.selections import Selections
+from ._forward.training_check import TrainingCheck
+
+ATTRIBUTE = "_fulmen_indexers"  # of the base model. It is no submodule: each layer holds its own.
+
+
+class ThreadState:
+    observers: Observers | None = None
+    loss: Tensor | None = None  # for users
+    loss_parameters: LossParameters | None = None
+    automatic_loss: Tensor | None = None  # the same, for the model's output
+    collected: list[Tensor] | None = None  # takes those instead, while a trainer adds them itself
+    is_evaluation = False  # that trainer's
+
+
+class PerThread:
+    """The compiler would lose what is written to a subclass of threading.local."""
+
+    def __init__(self) -> None:
+        self.local = threading.local()
+        self.local.state = ThreadState()
+
+    def get(self) -> ThreadState:
+        if not hasattr(self.local, "state"):
+            self.local.state = ThreadState()
+        return self.local.state
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PerThread, ()
 
 
 class Indexers(nn.Module):
@@ -29,6 +62,7 @@ class Indexers(nn.Module):
     """
 
     topk: int
+    share_every: int
     loss_weight: float
 
     def __init__(
@@ -38,16 +72,18 @@ class Indexers(nn.Module):
         self.family = family
         self.layers = nn.ModuleDict({str(layer): indexer for layer, indexer in layers.items()})
         self.track_loss: bool | None = None
-        self.observers: Observers | None = None
-        self.objective = IndexerLoss(self)
-        self.reference: Any = None  # from prepare(), where a PEFT model is its own reference
+        self._threads, self.training_check = PerThread(), TrainingCheck(family)
+        self.hooks: list[RemovableHandle] = []
+        self.base_fingerprint: object = None  # of what the model's folder gives, whoever opens it
+        self.was_opened_sparse = False
+        # Where a PEFT model is its own reference, this gives other indexers while that one runs.
+        self.reference: Callable[[], dict[int, nn.Module] | None] | None = None
         self.configure(config, stage)
 
     def configure(self, config: IndexerConfig, stage: str) -> None:
         """The weights must fit `config` already."""
-        check_stage(stage)
-        self.family.check(config)
-        self._config, self.settings, self._stage = config, config.resolved(), stage
+        self._stage, self.selection = check_stage("fulmen.hf", stage), self.family.selection(config)
+        self._config, self.settings = config, config.resolved()
         if self.family.is_installed:  # whoever saves the model then saves what is in effect
             self.family.publish(config, stage)
 
@@ -71,9 +107,14 @@ class Indexers(nn.Module):
         self.configure(self._config, stage)
 
     @property
+    def thread(self) -> ThreadState:
+        return self._threads.get()
+
+    @property
     def loss(self) -> Tensor | None:
         """Of this thread's last call: the KL loss, averaged over layers and real tokens."""
-        return self.objective.value()
+        loss = self.thread.loss
+        return None if loss is None else without_zero_gradients(loss, self.thread.loss_parameters)
 
     @property
     def topk_tokens(self) -> int:
@@ -100,24 +141,40 @@ class Indexers(nn.Module):
 
     @contextmanager
     def _observing(self, name: str, observer: Any) -> Iterator[Any]:
-        outer = self.observers
-        self.observers = (outer or Observers())._replace(**{name: observer})
+        outer = self.thread.observers
+        self.thread.observers = (outer or Observers())._replace(**{name: observer})
         try:
             yield observer
         finally:
-            self.observers = outer
+            self.thread.observers = outer
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the indexers alone. If that is interrupted, the folder's last save stays whole."""
-        files.write(Path(folder), self.saved_form(), weights_in_effect(self))
+        if has_model_weights(Path(folder)):
+            raise mixed_folder(Path(folder), "saved indexers")
+        files.write(Path(folder), self.saved_form(), self.weights_in_effect())
 
     def saved_form(self) -> dict[str, Any]:
         return entry.written(self._config, self._stage) | {"model": self.family.description}
 
+    def weights_in_effect(self) -> dict[str, Tensor]:
+        """Whole and under their plain names, whatever PEFT has wrapped."""
+        weights: dict[str, Tensor] = {}
+        for number, indexer in self.layers.items():
+            if self.family.is_installed:
+                indexer = self.family.holder(int(number)).indexer
+            weights |= _peft.as_plain(indexer).state_dict(prefix=f"layers.{number}.")
+            weights.pop(f"layers.{number}.{ROTATION}", None)  # the saved form has it
+        return {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in weights.items()}
 
-def check_stage(stage: str) -> None:
-    if stage not in STAGES:
-        raise ValueError(f"fulmen.hf: stage should be one of {STAGES}, got {stage!r:.40}")
+    def take_out_of_peft(self) -> None:
+        """They are small, and train in full."""
+        for number, own in self.layers.items():
+            holder = self.family.holder(int(number))
+            self.layers[number] = _peft.without_adapters(getattr(holder, "indexer", own))
+            if hasattr(holder, "indexer"):
+                holder.indexer = self.layers[number]
+        _peft.exclude_indexers(self.family.model)
 
 
 def _setting(name: str) -> property:
@@ -129,3 +186,22 @@ def _setting(name: str) -> property:
 
 for _name in SETTINGS:
     setattr(Indexers, _name, _setting(_name))
+
+
+def inner_model(model: Any) -> Any:
+    """The transformers model under PEFT, DDP and compile wrappers."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    return next((module for _, module in modules if isinstance(module, PreTrainedModel)), model)
+
+
+def attached_to(model: object) -> Indexers | None:
+    inner = inner_model(model)
+    return getattr(getattr(inner, "base_model", inner), "__dict__", {}).get(ATTRIBUTE)
+
+
+def indexers_of(model: nn.Module) -> Indexers:
+    """A model's indexers, through PEFT, DDP and compile wrappers."""
+    indexers = attached_to(model)
+    if indexers is None:
+        raise ValueError("fulmen.hf: the model has no indexers attached")
+    return indexers

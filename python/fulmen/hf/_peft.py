@@ -7,7 +7,7 @@ import copy
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 INDEXER_PATTERN = r".*\.indexer\..*"
@@ -49,32 +49,21 @@ def as_plain(indexer: nn.Module) -> nn.Module:
     return plain
 
 
-def weights_in_effect(indexers: Any) -> dict[str, Tensor]:
-    """Whole and under their plain names, whatever PEFT has wrapped."""
-    weights: dict[str, Tensor] = {}
-    for number, indexer in indexers.layers.items():
-        if indexers.family.is_installed:
-            indexer = indexers.family.holder(int(number)).indexer
-        weights |= as_plain(indexer).state_dict(prefix=f"layers.{number}.")
-    return {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in weights.items()}
-
-
 def copy_of(indexer: nn.Module) -> nn.Module:
     """Without the hooks, which lead to the whole model."""
     hooks = (module._load_state_dict_pre_hooks for module in indexer.modules())
     return copy.deepcopy(indexer, {id(each): type(each)() for each in hooks})
 
 
-def take_out_of(model: Any, indexers: Any) -> None:
-    """Folds into the indexers what PEFT has added to them, and keeps them out of its configs."""
-    for number in list(indexers.layers):
-        layer = indexers.family.holder(int(number))
-        indexer = in_effect(getattr(layer, "indexer", indexers.layers[number]))
-        _merge_adapters(indexer)
-        indexers.layers[number] = indexer
-        if hasattr(layer, "indexer"):
-            layer.indexer = indexer
+def without_adapters(indexer: nn.Module) -> nn.Module:
+    """Folds into it what PEFT has added."""
+    indexer = in_effect(indexer)
+    _merge_adapters(indexer)
+    return indexer
 
+
+def exclude_indexers(model: Any) -> None:
+    """From the configs of its adapters."""
     inside = [name for name, _ in model.named_modules() if "indexer" in name.split(".")]
     for config in getattr(model, "peft_config", {}).values():
         if getattr(config, "modules_to_save", None):

@@ -6,9 +6,9 @@ import torch
 from megatron.core.transformer.experimental_attention_variant import dsa, dsa_layout, dsa_masking
 from torch import Tensor
 
-from ..nn._candidates import Candidates
-from ..nn._inference import Index, attend, select
-from ..nn._mask import Mask
+from ..nn._candidates import Candidates, Mask
+from ..nn._config import SelectionConfig
+from ..nn._step import Index, Indexing, Operands, Selection, sparse_step
 from ..nn._training import Teacher, indexer_loss
 from . import _sharing
 from ._context import Context
@@ -53,24 +53,31 @@ class DSAttention(dsa.DSAttention):
         if attention_bias is not None:
             raise refusal("attention_bias")
         visible = visible_keys(q, attn_mask_type, attention_mask, packed, bounds, context)
-        among = Candidates(*visible, relu=config.dsa_indexer_scoring_relu)
         ranks = tp if tp is not None and tp.size() > 1 else None
         k, v = (context.gather(k),) * 2 if absorbed else (context.gather(k), context.gather(v))
 
         coefficient = config.dsa_indexer_loss_coeff or 0
         learns = self.training and torch.is_grad_enabled() and coefficient > 0
-        carrier, index = config if packed is None else packed, None
+        carrier, indexing, shared = config if packed is None else packed, None, None
         if self.skip_topk:
-            indices = _sharing.fetch(carrier, self.source_layer, self.layer_number)
+            shared = Selection(_sharing.fetch(carrier, self.source_layer, self.layer_number))
         else:
-            with torch.set_grad_enabled(learns):
-                index = self._index(x, qr, packed, context)
-            indices = select(index, among, self.index_topk, ranks=ranks)
-            if self.index_share:
-                _sharing.publish(carrier, self.layer_number, indices)
-
+            indexing = Indexing(
+                lambda keys_only: self._index(x, qr, packed, context),
+                grad_mode=torch.enable_grad if learns else torch.no_grad,
+                is_wanted=True,
+                always_selects=True,
+                ranks=ranks,
+            )
         scale, value_dim = self.softmax_scale, config.kv_lora_rank if absorbed else None
-        out, lse = attend(q, k, v, Mask(indices=indices), scale=scale, value_dim=value_dim)
+        operands = Operands(q, k, v, scale, value_dim=value_dim)
+        selecting, relu = SelectionConfig(topk=self.index_topk), config.dsa_indexer_scoring_relu
+        candidates = Candidates(selecting, k.shape[1], *visible, relu=relu)
+        out, lse, index, selection = sparse_step(operands, candidates, indexing, shared)
+        assert selection is not None
+        if self.index_share and not self.skip_topk:
+            _sharing.publish(carrier, self.layer_number, selection.indices)
+
         if up_v_weight is not None:
             out = torch.einsum("bshc,hdc->bshd", out, up_v_weight.to(out))
         out = out.transpose(0, 1).contiguous().flatten(2)
@@ -82,8 +89,8 @@ class DSAttention(dsa.DSAttention):
             ranges = visible.key_range if real is None else visible.of_rows(real)
             is_sparse = config.dsa_indexer_use_sparse_loss
             teacher = Teacher(q, k, scale, lse if is_sparse else None, ranks, absorbed)
-            mask = Mask(ranges, indices if is_sparse else None)
-            loss = indexer_loss(index, teacher, among, mask, "sum", by_rows=True)
+            mask = Mask(ranges, selection.indices if is_sparse else None)
+            loss = indexer_loss(index, teacher, candidates, mask, "sum", by_rows=True)
             if not config.calculate_per_token_loss:
                 loss = loss / _rows_in_the_mean(q, real, context)
             out = self._with_loss(out, coefficient * loss, cp if context.size > 1 else None)

@@ -7,6 +7,18 @@ SPARE_TOKENS = 256  # the least that a cache grows by
 INDEX_K = "the indexer's k"
 
 
+def write_tokens(memory: Tensor | None, start: int, tokens: Tensor, room: int) -> Tensor:
+    """`memory` with `tokens` from `start` on, along dimension -2. If they do not fit, the earlier
+    ones first move to new memory, which has `room` for so many in all."""
+    count = tokens.shape[-2]
+    if memory is None or start + count > memory.shape[-2]:
+        earlier, memory = memory, tokens.new_empty(*tokens.shape[:-2], room, tokens.shape[-1])
+        if earlier is not None:
+            memory.narrow(-2, 0, start).copy_(earlier.narrow(-2, 0, start))
+    memory.narrow(-2, start, count).copy_(tokens)
+    return memory
+
+
 class SparseCache:
     """One layer's keys, values and indexer's keys so far. `position` is how many tokens it holds.
 
@@ -32,55 +44,52 @@ class SparseCache:
         self._counter = torch.empty(tokens + 2, 0, device="cpu")
 
     def extended(
-        self, layer: object, k: Tensor, v: Tensor, index_k: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        self, layer: object, k: Tensor, v: Tensor, has_indexer: bool
+    ) -> tuple[Tensor, Tensor]:
         """Each with the earlier tokens' before it. The caller then advances `position`, so a step
         that fails leaves the cache as it was."""
         if self.position == 0:
             self._buffers = {}
-        new = {"k": k} if v is k and "v" not in self._buffers else {"k": k, "v": v}
-        if index_k is not None:
-            new[INDEX_K] = index_k.detach()[:, :, None]
-        self._check(layer, new)
-        if "v" in new and "v" not in self._buffers and self.position > 0:
-            self._buffers["v"] = self._buffers["k"].clone()  # so far they were one tensor
-        whole = {name: self._write(name, tokens) for name, tokens in new.items()}
-        all_index_k = None if index_k is None else whole[INDEX_K][:, :, 0]
-        return whole["k"], whole.get("v", whole["k"]), all_index_k
-
-    def _write(self, name: str, tokens: Tensor) -> Tensor:
-        start, end, buffer = self.position, self.position + tokens.shape[1], self._buffers.get(name)
-        if buffer is None or end > buffer.shape[2]:
-            room = self._capacity if end <= self._capacity else end + end // 2 + SPARE_TOKENS
-            larger = tokens.new_empty(tokens.shape[0], tokens.shape[2], room, tokens.shape[3])
-            if buffer is not None:
-                larger[:, :, :start] = buffer[:, :, :start]
-            buffer = self._buffers[name] = larger
-        buffer[:, :, start:end] = tokens.transpose(1, 2)
-        return buffer[:, :, :end].transpose(1, 2)
-
-    def _check(self, layer: object, new: dict[str, Tensor]) -> None:
-        for name, tokens in new.items():
-            if tokens.dim() != 4 or tokens.shape[:2] != new["k"].shape[:2]:
+        self._check_layer(layer, has_indexer)
+        is_one = v is k and "v" not in self._buffers
+        for name, new in (("k", k), ("v", v)):
+            if new.dim() != 4 or new.shape[:2] != k.shape[:2]:
                 raise ValueError(
                     f"SparseCache: {name} should be [B, S, heads, dim] for k's new tokens, "
-                    f"got {list(tokens.shape)}"
+                    f"got {list(new.shape)}"
                 )
+        if not is_one and "v" not in self._buffers and self.position > 0:
+            self._buffers["v"] = self._buffers["k"].clone()  # so far they were one tensor
+        k = self._write("k", k)
+        return k, k if is_one else self._write("v", v)
+
+    def append_index_keys(self, k: Tensor) -> Tensor:
+        return self._write(INDEX_K, k.detach()[:, :, None])[:, :, 0]
+
+    def _write(self, name: str, tokens: Tensor) -> Tensor:
+        self._check(name, tokens)
+        end, held = self.position + tokens.shape[1], self._buffers.get(name)
+        room = end + end // 2 + SPARE_TOKENS
+        if (held is None or end > held.shape[2]) and end <= self._capacity:
+            room = self._capacity
+        self._buffers[name] = write_tokens(held, self.position, tokens.transpose(1, 2), room)
+        return self._buffers[name][:, :, :end].transpose(1, 2)
+
+    def _check_layer(self, layer: object, has_indexer: bool) -> None:
         if not torch.compiler.is_compiling():
             if self.position > 0 and self._layer not in (0, id(layer)):
                 raise ValueError("SparseCache: each layer needs a cache of its own")
             self._layer = id(layer)
-        if self.position == 0:
-            return
-        if (INDEX_K in new) != (INDEX_K in self._buffers):
+        if self.position > 0 and has_indexer != (INDEX_K in self._buffers):
             raise ValueError(f"SparseCache: {INDEX_K} should come with every step, or with none")
-        for name, tokens in new.items():
-            held = self._buffers.get(name, self._buffers["k"]).transpose(1, 2)
-            if any(a != b for a, b in zip(_kind(tokens), _kind(held), strict=True)):
-                raise ValueError(
-                    f"SparseCache: {name} should have the (B, heads, dim, dtype, device) "
-                    f"{_kind(held)} of the earlier steps, got {_kind(tokens)}"
-                )
+
+    def _check(self, name: str, tokens: Tensor) -> None:
+        held = self._buffers[name].transpose(1, 2) if name in self._buffers else tokens
+        if any(a != b for a, b in zip(_kind(tokens), _kind(held), strict=True)):
+            raise ValueError(
+                f"SparseCache: {name} should have the (B, heads, dim, dtype, device) "
+                f"{_kind(held)} of the earlier steps, got {_kind(tokens)}"
+            )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_layer": 0}  # a copy may serve a copy of the layer

@@ -5,33 +5,44 @@ every weight a gradient, of zeros, and weight decay then moves a model that shou
 These hooks turn those gradients into None, as they are in eager mode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+
+from .._tracing import is_exporting
 
 Gradients = tuple[Tensor | None, ...]
 _KEY = "fulmen_loss_edges"
 
 
-class Trained:
-    """The parameters that a loss reaches. In a container, FSDP would take them for outputs."""
+class LossParameters:
+    """Those that a loss reaches. In a container, FSDP would take them for outputs."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = parameters
 
-    def spare_the_rest(self, loss: Tensor | None) -> None:
-        node: Any = None if loss is None else loss.grad_fn
-        if loss is None or node is None or node.name() != "CompiledFunctionBackward":
-            return
-        own = {id(parameter) for parameter in self.parameters}
+
+def when_compiled(parameters: Iterable[Tensor]) -> LossParameters | None:
+    if not torch.compiler.is_dynamo_compiling() or is_exporting():
+        return None
+    return LossParameters([p for p in parameters if p.requires_grad])
+
+
+def without_zero_gradients(loss: Tensor, reached: LossParameters | None) -> Tensor:
+    """For a loss that has left its graph."""
+    node: Any = None if reached is None or torch.compiler.is_compiling() else loss.grad_fn
+    if reached is not None and node is not None and node.name() == "CompiledFunctionBackward":
+        own = {id(parameter) for parameter in reached.parameters}
         leaves = (getattr(edge, "variable", None) for edge, _ in node.next_functions)
         edges = {i for i, leaf in enumerate(leaves) if id(leaf) in own}
         if len(edges) == len(own):  # or else the indexer is in another graph, behind some edge
             _hook_from(node)
             node.metadata[_KEY][loss.output_nr] = edges
+    return loss
 
 
 def _hook_from(last: Any) -> None:

@@ -1,6 +1,6 @@
 """DDP and FSDP2 follow a backward pass from a module's outputs, and a collected loss is none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,69 +9,56 @@ from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
 
-from ._kept_losses import KeptLosses
+
+def _ddp_in(model: nn.Module) -> DistributedDataParallel | None:
+    return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
 
 
-class DataParallel:
-    """The wrappers around a model's layers, for one round of collecting."""
+@contextmanager
+def losses_through_ddp(
+    model: nn.Module, losses: Callable[[], list[Tensor]]
+) -> Iterator[dict[Tensor, Tensor]]:
+    """For the settings under which DDP searches the output: the losses so far join it on the way.
+    Gives each of them as it came out."""
 
-    def __init__(self, model: nn.Module, kept: Mapping[Any, KeptLosses]) -> None:
-        self.kept = kept
-        self.ddp: DistributedDataParallel | None = None
-        self.owners: dict[nn.Module, tuple[Any, ...]] = {}  # the FSDP modules around a layer
-        self.through_ddp: dict[Tensor, Tensor] = {}
-        self._find(model, ())
+    @torch.compiler.disable
+    def add(module: nn.Module, inputs: Any, output: Any) -> Any:
+        added[:] = [loss for loss in losses() if loss not in through]
+        return output, list(added)
 
-    def _find(self, module: nn.Module, owners: tuple[Any, ...]) -> None:
-        owners = (*owners, module) if hasattr(module, "_get_fsdp_state") else owners
-        if isinstance(module, DistributedDataParallel):
-            self.ddp = module
-        if module in self.kept:
-            self.owners[module] = owners
-        for child in module.children():
-            self._find(child, owners)
+    @torch.compiler.disable
+    def remove(module: nn.Module, inputs: Any, output: Any) -> Any:
+        through.update(zip(added, output[1], strict=True))
+        return output[0]
 
-    @contextmanager
-    def showing_losses_to_ddp(self) -> Iterator[None]:
-        """For the settings under which it searches the output: the losses join it on the way."""
+    added: list[Tensor] = []
+    through: dict[Tensor, Tensor] = {}
+    with ExitStack() as hooks:
+        if (ddp := _ddp_in(model)) is not None and (ddp.find_unused_parameters or ddp.static_graph):
+            hooks.enter_context(ddp.module.register_forward_hook(add))
+            hooks.enter_context(ddp.register_forward_hook(remove, prepend=True))
+        yield through
 
-        @torch.compiler.disable
-        def add(module: nn.Module, inputs: Any, output: Any) -> Any:
-            losses = (entry.loss for own in self.kept.values() for entry in own.losses)
-            added[:] = [loss for loss in losses if loss not in self.through_ddp]
-            return output, list(added)
 
-        @torch.compiler.disable
-        def remove(module: nn.Module, inputs: Any, output: Any) -> Any:
-            self.through_ddp.update(zip(added, output[1], strict=True))
-            return output[0]
+def zero_for_idle_indexers(model: nn.Module, idle: Iterable[nn.Module], zero: Tensor) -> Tensor:
+    """DDP waits for every trainable parameter, also in the dense stage."""
+    if (ddp := _ddp_in(model)) is None or ddp.find_unused_parameters:
+        return zero
+    return _Visit.apply(zero, *(p for own in idle for p in own.parameters() if p.requires_grad))
 
-        added: list[Tensor] = []
-        with ExitStack() as hooks:
-            if self.ddp is not None and (self.ddp.find_unused_parameters or self.ddp.static_graph):
-                hooks.enter_context(self.ddp.module.register_forward_hook(add))
-                hooks.enter_context(self.ddp.register_forward_hook(remove, prepend=True))
-            yield
 
-    def ready_for_backward(self, layer: nn.Module, loss: Tensor) -> Tensor:
-        # Each gathers the weights again, and reduces their gradients.
-        for owner in self.owners[layer]:
+def show_to_fsdp(model: nn.Module, losses: Mapping[nn.Module, list[Tensor]]) -> None:
+    """Each FSDP module around a layer then gathers its weights again, and reduces gradients."""
+    owner: Any
+    for owner in (module for module in model.modules() if hasattr(module, "_get_fsdp_state")):
+        for loss in (loss for layer in owner.modules() for loss in losses.get(layer, ())):
             owner._get_fsdp_state()._register_pre_backward_hook(loss)
-        return self.through_ddp.get(loss, loss)
-
-    def zero_for_idle_indexers(self, device: torch.device | None) -> Tensor:
-        """DDP waits for every trainable parameter, also in the dense stage."""
-        zero = torch.zeros((), device=device)
-        if self.ddp is None or self.ddp.find_unused_parameters:
-            return zero
-        idle = (layer for layer, own in self.kept.items() if not own.losses)
-        return _Visit.apply(zero, *(p for own in idle for p in own.parameters() if p.requires_grad))
 
 
 def show_to_running_fsdp(loss: Tensor) -> None:
     """FSDP2 would not reduce the gradients of a loss that leaves its module by another way than the
-    output."""
-    for reference in list(_module_state_mapping.values()):
+    output. A compiled graph cannot tell it."""
+    for reference in () if torch.compiler.is_compiling() else list(_module_state_mapping.values()):
         state: Any = reference()
         if getattr(getattr(state, "_training_state", None), "name", None) == "FORWARD":
             state._register_pre_backward_hook(loss)

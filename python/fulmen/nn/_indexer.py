@@ -1,10 +1,8 @@
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._groups import replicated_like
 from .._library import ops
 from .._quantize import fake_quantize
 from ._linear import Linear, WideLinear
@@ -12,7 +10,6 @@ from ._projection import Rope, projection_arguments
 from ._rotation import angles_at, each_angle_once, first_angles, rotate
 
 MOST_CHANNELS, MOST_HEADS = 8192, 1024
-HADAMARD_FACTOR = 256  # a larger transform is a product of several
 
 
 class LightningIndexer(nn.Module):
@@ -60,7 +57,7 @@ class LightningIndexer(nn.Module):
                 f"LightningIndexer: rope_dim should be even and lie in [0, {head_dim}], "
                 f"got {rope_dim}"
             )
-        check_serving("LightningIndexer", head_dim, quantize, hadamard)
+        check_quantization("LightningIndexer", head_dim, quantize, hadamard)
         self.num_heads, self.head_dim = num_heads, head_dim
         self.quantize, self.hadamard, self.normalize_input = quantize, hadamard, normalize_input
         self.rope_dim, self.rope_base, self.rope_interleaved = rope_dim, rope_base, rope_interleaved
@@ -111,8 +108,8 @@ class LightningIndexer(nn.Module):
             q, k, w = self._by_modules(x, q_input, rope, keys_only)
         else:
             q, k, w = ops._project_tokens.default(*arguments)
-        k = as_served(k, self.quantize, self.hadamard)
-        return (None, k, None) if keys_only else (as_served(q, self.quantize, self.hadamard), k, w)
+        k = quantized(k, self.quantize, self.hadamard)
+        return (None, k, None) if keys_only else (quantized(q, self.quantize, self.hadamard), k, w)
 
     def _by_modules(
         self, x: Tensor, q_input: Tensor | None, rope: Rope | None, keys_only: bool
@@ -173,35 +170,25 @@ def _normalized(x: Tensor) -> Tensor:
     return x / length.mul_(x.shape[-1] ** -0.5).clamp_min_(1e-4)
 
 
-def check_serving(who: str, head_dim: int, quantize: str | None, hadamard: bool) -> None:
+def check_quantization(who: str, head_dim: int, quantize: str | None, hadamard: bool) -> None:
     if quantize not in (None, "fp8", "fp4"):
         raise ValueError(f"{who}: quantize should be None, 'fp8' or 'fp4', got {quantize!r}")
     if hadamard and head_dim & (head_dim - 1):
         raise ValueError(f"{who}: hadamard needs a head_dim that is a power of 2, got {head_dim}")
 
 
-def as_served(x: Tensor, quantize: str | None, hadamard: bool) -> Tensor:
+def quantized(x: Tensor, quantize: str | None, hadamard: bool) -> Tensor:
     """The transform keeps every q·k, and spreads a large channel over all before the rounding."""
     x = _hadamard_transform(x) if hadamard else x
     return x if quantize is None else fake_quantize(x, quantize)
 
 
 def _hadamard_transform(x: Tensor) -> Tensor:
-    """Times D^-0.5, with one rounding."""
+    """Times D^-0.5. Unlike a matrix product, these sums give a row the same bits in any batch."""
     dim, wide = x.shape[-1], x.to(torch.promote_types(x.dtype, torch.float32))
-
-    def signs(size: int) -> Tensor:
-        matrix = torch.ones(1, 1, dtype=wide.dtype, device=x.device)
-        while len(matrix) < size:
-            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-        return replicated_like(x, matrix)
-
-    with torch.autocast(x.device.type, enabled=False) if not x.is_meta else nullcontext():
-        if dim <= HADAMARD_FACTOR:
-            wide = wide @ signs(dim)
-        else:
-            rows = wide.unflatten(-1, (-1, HADAMARD_FACTOR)) @ signs(HADAMARD_FACTOR)
-            wide = (signs(dim // HADAMARD_FACTOR) @ rows).flatten(-2)
+    for _ in range(int(dim).bit_length() - 1):
+        even, odd = wide[..., 0::2], wide[..., 1::2]
+        wide = torch.cat([even + odd, even - odd], -1)
     return (wide * dim**-0.5).to(x.dtype)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._compiled_gradients import Trained
+from ._compiled_gradients import LossParameters
 from ._output import SparseAttentionOutput
 
 # A compiled checkpoint otherwise refuses to let the layer leave its loss.
@@ -28,7 +28,7 @@ vars(_is_traced_for_collecting)["_dynamo_marked_constant"] = True
 class KeptLoss:
     loss: Tensor
     rows: Tensor
-    trained: Trained | None
+    parameters: LossParameters | None
     earlier: "KeptLoss | None"  # a chain, since each length of a list would be compiled anew
 
 
@@ -72,7 +72,7 @@ class KeptLosses:
             counts = self.is_collecting and is_wanted and not _is_recomputed()
         if counts:
             assert result.raw_loss is not None and result.loss_rows is not None
-            self.last = KeptLoss(result.raw_loss, result.loss_rows, result.trained, earlier)
+            self.last = KeptLoss(result.raw_loss, result.loss_rows, result.loss_parameters, earlier)
 
     def clear(self, *_: object) -> None:
         self.last = None

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from ._data_parallel import DataParallel
+from ._compiled_gradients import without_zero_gradients
+from ._data_parallel import losses_through_ddp, show_to_fsdp, zero_for_idle_indexers
 from ._kept_losses import ALLOW_SIDE_EFFECTS, KeptLosses
 from ._sparse_attention import SparseAttention
 
@@ -54,26 +55,30 @@ def collect_losses(model: nn.Module) -> Iterator[Losses]:
         raise RuntimeError(
             "fulmen.nn.collect_losses: this model's losses are being collected already"
         )
-    parallel = DataParallel(model, dict(zip(layers, kept, strict=True)))
     with ExitStack() as stack:
         for layer, own in zip(layers, kept, strict=True):
             layer._kept = own
             stack.enter_context(_collecting(own))
         stack.enter_context(_watching_grad_mode(model, kept))
-        stack.enter_context(parallel.showing_losses_to_ddp())
+        through_ddp = stack.enter_context(
+            losses_through_ddp(model, lambda: [each.loss for own in kept for each in own.losses])
+        )
         stack.enter_context(torch._dynamo.config.patch({ALLOW_SIDE_EFFECTS: True}))
         yield losses
 
-        for layer, own in zip(layers, kept, strict=True):
+        kept_by = list(zip(layers, kept, strict=True))
+        for own in kept:
             for entry in own.losses:
-                loss, trained = entry.loss, entry.trained
-                if trained is not None and loss.grad_fn is not None:
-                    trained.spare_the_rest(loss)
+                loss = without_zero_gradients(entry.loss, entry.parameters)
+                if entry.parameters is not None and loss.grad_fn is not None:
                     loss.grad_fn.register_hook(own.clear)  # of what a recomputation leaves
-                losses.each.append(parallel.ready_for_backward(layer, loss))
+                losses.each.append(through_ddp.get(loss, loss))
                 losses.rows.append(entry.rows)
+        show_to_fsdp(model, {layer: [x.loss for x in own.losses] for layer, own in kept_by})
         first = next(iter(losses.each), next(model.parameters(), None))
-        losses._zero = parallel.zero_for_idle_indexers(None if first is None else first.device)
+        idle = (layer for layer, own in kept_by if not own.losses)
+        zero = torch.zeros((), device=None if first is None else first.device)
+        losses._zero = zero_for_idle_indexers(model, idle, zero)
 
 
 @contextmanager

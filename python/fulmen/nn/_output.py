@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ._compiled_gradients import Trained
-from ._mask import Mask
+from ._candidates import Mask
+from ._compiled_gradients import LossParameters, without_zero_gradients
 
 
 class SparseAttentionOutput(NamedTuple):
@@ -19,14 +18,16 @@ class SparseAttentionOutput(NamedTuple):
     loss_rows: Tensor | None = None  # the queries that see a key, which a mean divides by
     recall: Tensor | None = None  # NaN if no query had to choose
     recall_rows: Tensor | None = None  # the queries that had to
-    trained: Trained | None = None  # only from a compiled layer
+    loss_parameters: LossParameters | None = None
 
     @property
     def loss(self) -> Tensor | None:
         """The indexer's. None in the dense stage, with a cache, or without an indexer."""
-        if self.trained is not None and not torch.compiler.is_compiling():
-            self.trained.spare_the_rest(self.raw_loss)
-        return self.raw_loss
+        return (
+            None
+            if self.raw_loss is None
+            else without_zero_gradients(self.raw_loss, self.loss_parameters)
+        )
 
     @property
     def indices(self) -> Tensor | None:

@@ -1,5 +1,7 @@
 """The sparse attention layer: project, append to the cache, select, attend; then train."""
 
+import json
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -7,25 +9,25 @@ from torch import Tensor, nn
 
 from .._groups import Group, name_of
 from .._ranges import count_nonempty_rows
-from .._tracing import is_exporting
 from ..distributed import ContextParallel
 from ._cache import SparseCache
-from ._candidates import Candidates, tokens_or_blocks
-from ._compiled_gradients import Trained
+from ._candidates import Candidates, Mask
+from ._compiled_gradients import when_compiled
+from ._config import SelectionConfig, check_stage
 from ._data_parallel import show_to_running_fsdp
-from ._inference import Index, attend, select
 from ._kept_losses import KeptLosses
-from ._mask import Mask
 from ._output import SparseAttentionOutput
-from ._settings import Settings
+from ._step import Index, Indexing, Operands, Selection, masks, sparse_step
 from ._training import Teacher, indexer_loss, recall_sum
+
+SAVED_BYTES = 256  # torch.distributed.checkpoint loads a tensor into one of the same shape
 
 
 def _setting(name: str) -> Any:
-    def change(layer: "SparseAttention", value: Any) -> None:
-        layer._settings = layer._settings._replace(**{name: value}).checked()
+    def change(layer: "SparseAttention", value: int) -> None:
+        layer._config = replace(layer._config, **{name: value})
 
-    return property(lambda layer: getattr(layer._settings, name), change)
+    return property(lambda layer: getattr(layer._config, name), change)
 
 
 class SparseAttention(nn.Module):
@@ -43,7 +45,8 @@ class SparseAttention(nn.Module):
     another's indices needs no indexer. `head_group` shards the attention's heads over its ranks.
     """
 
-    stage, topk, keep_first, keep_last, block_size = map(_setting, Settings._fields)
+    topk, block_size = _setting("topk"), _setting("block_size")
+    keep_first, keep_last = _setting("keep_first"), _setting("keep_last")
 
     def __init__(
         self,
@@ -57,9 +60,20 @@ class SparseAttention(nn.Module):
         block_size: int = 1,
     ) -> None:
         super().__init__()
-        self._settings = Settings(stage, topk, keep_first, keep_last, block_size).checked()
+        self.stage = stage
+        self._config = SelectionConfig(
+            topk=topk, keep_first=keep_first, keep_last=keep_last, block_size=block_size
+        )
         self.indexer, self.head_group = indexer, name_of(head_group, "head_group")
         self._kept: KeptLosses | None = None  # from the first collect_losses on
+
+    @property
+    def stage(self) -> str:
+        return self._stage
+
+    @stage.setter
+    def stage(self, stage: str) -> None:
+        self._stage = check_stage("SparseAttention", stage)
 
     def forward(
         self,
@@ -91,12 +105,11 @@ class SparseAttention(nn.Module):
         rank's shard, and the loss and the recall are the whole sequence's. With a `cache`, the
         tensors are the new tokens', and there is no loss.
         """
-        stage, new_tokens = self._settings.stage, k.shape[1]
+        stage, new_tokens = self._stage, k.shape[1]
         selects = indices is None and (stage == "sparse" or with_recall)
         learns = with_loss and cache is None and stage != "dense" and self.indexer is not None
         projects = self.indexer is not None and (selects or learns or cache is not None)
         self._check(x if projects else None, k, selects, cache, context, reduction)
-        selection = None if indices is None else Mask(key_range, indices)
 
         if context is not None:
             k, v = (context.gather(k),) * 2 if v is k else (context.gather(k), context.gather(v))
@@ -105,40 +118,47 @@ class SparseAttention(nn.Module):
             positions = context.positions(q.device)
         if positions is None and rope is None and cache is not None:
             positions = torch.arange(new_tokens, device=q.device) + cache.position
+        if cache is not None:
+            k, v = cache.extended(self, k, v, projects)
+
+        def project(keys_only: bool) -> Index:
+            return self._project(x, q_input, positions, rope, context)
 
         # Reentrant checkpointing turns gradients off, though the indexer's graph is not its own.
         trains = learns and (torch.is_grad_enabled() or self._collects_gradients())
-        index: Any = None
-        if projects:
-            with torch.set_grad_enabled(trains):
-                index = self._project(x, q_input, positions, rope, context)
-        if cache is not None:
-            k, v, index_k = cache.extended(self, k, v, None if index is None else index[1])
-            index = None if index is None else (index[0], index_k, index[2])
-        among, topk = tokens_or_blocks(self._settings, key_range, max_keys, k.shape[1])
-        if selects:
-            selection = among.attended(select(index, among, topk))
-        mask = selection if stage == "sparse" and selection is not None else Mask(key_range)
-        out, lse = attend(q, k, v, mask, scale=scale, sink=sink, value_dim=value_dim)
+        grad_mode = torch.enable_grad if trains else torch.no_grad
+        indexing = Indexing(project, cache, grad_mode, is_wanted=True, always_selects=selects)
+        operands = Operands(q, k, v, scale, key_range, sink, value_dim)
+        candidates = Candidates(self._config, k.shape[1], key_range, max_keys)
+        given = None if indices is None else Selection(indices, is_tokens=True)
+        out, lse, index, selection = sparse_step(
+            operands, candidates, indexing if projects else None, given, stage == "sparse"
+        )
         if cache is not None:
             cache.position += new_tokens
+        selected = None if selection is None else masks(operands, candidates, selection)[0]
 
-        teacher = Teacher(q, k, scale, lse, self.head_group)
         loss = loss_rows = recall = recall_rows = None
-        if learns:
-            with torch.set_grad_enabled(trains):
-                # A query that sees a key selects one, so only given indices need to be read.
-                counted = Mask(key_range) if indices is None else mask
-                loss_rows = count_nonempty_rows(q, k.shape[1], **counted.arguments())
-                loss, loss_rows = _loss(index, teacher, among, mask, loss_rows, reduction, context)
-            if trains and not torch.compiler.is_compiling():
+        if learns and index is not None:
+            mask = selected if stage == "sparse" and selected is not None else Mask(key_range)
+            teacher = Teacher(q, k, scale, lse, self.head_group)
+            # A query that sees a key selects one, so only given indices need to be read.
+            listed = None if indices is None else mask.indices
+            rows = count_nonempty_rows(q, k.shape[1], listed, key_range)
+            with grad_mode():
+                loss, loss_rows = _loss(index, teacher, candidates, mask, rows, reduction, context)
+            if trains:
                 show_to_running_fsdp(loss)
-        if with_recall and selection is not None:
+        if with_recall and selected is not None:
             is_dense = stage != "sparse" and sink is None  # a sink hides the keys' part of the lse
             dense = Teacher(q, k, scale, lse if is_dense else None, self.head_group)
-            recall, recall_rows = _recall(dense, sink, key_range, selection, context)
+            total, recall_rows = recall_sum(dense, sink, key_range, selected)
+            if context is not None:
+                total, recall_rows = context.totals(total, recall_rows)
+            recall = total / recall_rows
+        parameters = when_compiled(self.parameters()) if trains else None
         result = SparseAttentionOutput(
-            out, lse, selection, loss, loss_rows, recall, recall_rows, self._trained(trains)
+            out, lse, selected, loss, loss_rows, recall, recall_rows, parameters
         )
         if learns and self._kept is not None:
             self._kept.add(result, trains)
@@ -184,20 +204,22 @@ class SparseAttention(nn.Module):
     def _collects_gradients(self) -> bool:
         return self._kept is not None and self._kept.overrides_no_grad()
 
-    def _trained(self, trains: bool) -> Trained | None:
-        is_compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
-        return (
-            Trained([p for p in self.parameters() if p.requires_grad])
-            if trains and is_compiled
-            else None
-        )
-
     def get_extra_state(self) -> Tensor:
-        return self._settings.to_tensor()
+        """As bytes of JSON, which a state dict keeps even if it is cast to bf16."""
+        text = json.dumps({"stage": self._stage} | asdict(self._config)).ljust(SAVED_BYTES)
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if not getattr(state, "is_meta", False):
-            self._settings = Settings.from_tensor(state)
+        if getattr(state, "is_meta", False):
+            return
+        try:
+            saved = json.loads(bytes(round(value) for value in state.tolist()))
+            self.stage, self._config = saved.pop("stage"), SelectionConfig(**saved)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"SparseAttention: the state dict's _extra_state is damaged, or is from a later "
+                f"release of fulmen: {error}"
+            ) from error
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A state dict with the weights alone leaves the settings as they are."""
@@ -208,13 +230,14 @@ class SparseAttention(nn.Module):
         return super().__getstate__() | {"_kept": None}
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._settings._asdict().items())
+        settings = {"stage": self._stage} | asdict(self._config)
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
 def _loss(
     index: Index,
     teacher: Teacher,
-    among: Candidates,
+    candidates: Candidates,
     mask: Mask,
     rows: Tensor,
     reduction: str,
@@ -222,18 +245,6 @@ def _loss(
 ) -> tuple[Tensor, Tensor]:
     """And its number of rows, which like the loss is over all of a context's ranks."""
     if context is None or reduction == "none":
-        return indexer_loss(index, teacher, among, mask, reduction), rows
-    total, rows = context.totals(indexer_loss(index, teacher, among, mask, "sum"), rows)
+        return indexer_loss(index, teacher, candidates, mask, reduction), rows
+    total, rows = context.totals(indexer_loss(index, teacher, candidates, mask, "sum"), rows)
     return total / rows.clamp_min(1) if reduction == "mean" else total, rows
-
-
-def _recall(
-    teacher: Teacher,
-    sink: Tensor | None,
-    key_range: Tensor | None,
-    selection: Mask,
-    context: ContextParallel | None,
-) -> tuple[Tensor, Tensor]:
-    total, rows = recall_sum(teacher, sink, key_range, selection)
-    total, rows = (total, rows) if context is None else context.totals(total, rows)
-    return total / rows, rows

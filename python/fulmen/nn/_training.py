@@ -1,6 +1,7 @@
 """What training adds to a sparse layer's forward pass: the indexer's loss, and its recall."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,8 @@ from .._groups import Group, all_reduced, name_of, replicated_like
 from .._indexer import indexer_kl_loss
 from .._ranges import explicit_ranges, stated_ranges
 from .._rows import indexer_kl_loss_by_rows
-from ._candidates import Candidates
-from ._inference import Index
-from ._mask import Mask
+from ._candidates import Candidates, Mask
+from ._step import Index
 
 
 class Teacher(NamedTuple):
@@ -30,7 +30,7 @@ class Teacher(NamedTuple):
 def indexer_loss(
     index: Index,
     teacher: Teacher,
-    among: Candidates,
+    candidates: Candidates,
     mask: Mask,
     reduction: str,
     *,
@@ -39,18 +39,29 @@ def indexer_loss(
 ) -> Tensor:
     """The KL loss over `mask`, which counts the indexer's keys. `by_rows` says that the teacher's
     ranks have equal numbers of heads, so that a dense loss needs less traffic."""
-    options: dict[str, Any] = {**mask.arguments(), **among.loss_options, "reduction": reduction}
-    options.update(attn_scale=teacher.scale, attn_lse=teacher.lse, head_group=teacher.head_group)
-    if row_weight is not None:
-        options["row_weight"] = row_weight
-    tensors = *index, teacher.q, among.teacher_keys(teacher.k)
+    loss = partial(indexer_kl_loss, head_group=teacher.head_group)
     if mask.indices is not None:
-        return indexer_kl_loss(*tensors, **options)
-    options["max_keys"] = among.max_keys
-    if by_rows and isinstance(teacher.head_group, ProcessGroup):
-        options["attn_k_is_replicated"] = teacher.k_is_replicated
-        return indexer_kl_loss_by_rows(*tensors, **options)
-    return indexer_kl_loss(*tensors, **options)
+        loss = partial(loss, indices=mask.indices, causal=mask.causal)
+        loss = partial(loss, block_size=mask.block_size, block_start=mask.block_start)
+    elif by_rows and isinstance(group := teacher.head_group, ProcessGroup):
+        is_replicated = teacher.k_is_replicated
+        loss = partial(
+            indexer_kl_loss_by_rows, head_group=group, attn_k_is_replicated=is_replicated
+        )
+    return loss(
+        *index,
+        teacher.q,
+        candidates.teacher_keys(teacher.k),
+        attn_scale=teacher.scale,
+        attn_lse=teacher.lse,
+        key_range=mask.key_range,
+        reduction=reduction,
+        relu=candidates.relu,
+        max_keys=candidates.max_keys if mask.indices is None else None,
+        pool_size=candidates.pool_size,
+        pool=candidates.pool,
+        row_weight=row_weight,
+    )
 
 
 def far_keys(

@@ -7,7 +7,6 @@ from importlib.metadata import version
 from typing import Any
 
 VLLM_VERSION = "0.36"  # its interfaces change with each minor version
-ARCHITECTURE = "FulmenForCausalLM"
 
 
 def register() -> None:
@@ -23,18 +22,18 @@ def register() -> None:
         def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
             if not is_supported:
                 raise ValueError(f"fulmen.vllm: it needs vLLM {VLLM_VERSION}, and this is {found}")
-            from ..hf._saving.auto import FulmenConfig
+            from ..hf import remote_code
             from ._settings import check_architecture
 
             check_architecture(config_dict)
-            return FulmenConfig.from_dict(config_dict, **options)
+            return remote_code()["FulmenConfig"].from_dict(config_dict, **options)
 
     transformers.AutoConfig.register(LazyConfig.model_type, LazyConfig, exist_ok=True)
     if is_supported:
         from vllm import ModelRegistry
         from vllm.model_executor.models.config import register_model_config
 
-        from ._settings import EngineSettings, refuse_format_version_1
+        from ._settings import ARCHITECTURE, EngineSettings, refuse_format_version_1
 
         ModelRegistry.register_model(ARCHITECTURE, f"{__name__}._model:{ARCHITECTURE}")
         register_model_config(ARCHITECTURE, EngineSettings)

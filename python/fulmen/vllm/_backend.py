@@ -1,6 +1,7 @@
 """An attention back end that reads vLLM's pages in place."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,17 +14,33 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..nn._inference import attend
+from ..nn._candidates import Candidates
+from ..nn._config import SelectionConfig
+from ..nn._step import Indexing, Operands, Selection, sparse_step
+
+WORKSPACE_KIB = 768 * 1024  # as in csrc/cuda/workspace.h
 
 
 @dataclass
-class Step:
+class Handover:
+    """One for a model, as its layers run in turn. vLLM would not count one kept for each layer."""
+
+    config: SelectionConfig
+    indexing: Indexing | None = None  # of the layer that is about to attend, if it has an indexer
+    positions: Tensor = field(init=False)
+    selection: Selection | None = None  # the latest, for the layers that share it
+
+
+@dataclass
+class Batch:
     """One batch of prompts and decoding steps, as one cache holds it."""
 
     tokens: int  # any after these are padding
     longest: int
     slots: Tensor
-    pages: dict[str, Tensor]  # as fulmen's operators take them
+    page_table: Tensor
+    seqused_k: Tensor
+    cu_seqlens_q: Tensor
 
     def write(self, pool: Tensor, new: Tensor) -> None:
         """Into [pages, page_size, ...]. Padding has slot -1, and page 0 belongs to no request."""
@@ -31,26 +48,29 @@ class Step:
         pool[slots // pool.shape[1], slots % pool.shape[1]] = new[: self.tokens]
 
 
-class StepBuilder(AttentionMetadataBuilder[Step]):
+class BatchBuilder(AttentionMetadataBuilder[Batch]):
     _cudagraph_support = AttentionCGSupport.ALWAYS  # the operators read every length on the device
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Batch:
         batch = common_attn_metadata
         # Top-k's workspace follows the table's width. A graph is captured at the model's limit.
         width = -(-max(batch.max_seq_len, 1) // self.kv_cache_spec.block_size)
-        pages = {
-            "page_table": batch.block_table_tensor[: batch.num_reqs, :width],
-            "seqused_k": batch.seq_lens[: batch.num_reqs],
-            "cu_seqlens_q": batch.query_start_loc[: batch.num_reqs + 1],
-        }
-        return Step(batch.num_actual_tokens, batch.max_seq_len, batch.slot_mapping, pages)
+        return Batch(
+            batch.num_actual_tokens,
+            batch.max_seq_len,
+            batch.slot_mapping,
+            batch.block_table_tensor[: batch.num_reqs, :width],
+            batch.seq_lens[: batch.num_reqs],
+            batch.query_start_loc[: batch.num_reqs + 1],
+        )
 
 
-class SparseAttentionImpl(AttentionImpl[Step]):
-    latest: Any  # the selection for this layer
+class SparseAttentionImpl(AttentionImpl[Batch]):
+    handover: Handover
+    window: int | None
 
     def __init__(
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
@@ -65,19 +85,30 @@ class SparseAttentionImpl(AttentionImpl[Step]):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: Batch | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        step = attn_metadata
-        if step is None:  # vLLM measures the memory, and has no cache yet
+        batch, handover, ranges = attn_metadata, self.handover, None
+        indexing, handover.indexing = handover.indexing, None
+        if batch is None:  # vLLM measures the memory, and should count the operators' workspace
+            kib = int(os.environ.get("FULMEN_CUDA_WORKSPACE_KIB", WORKSPACE_KIB))
+            query.new_empty(kib * 1024 * query.is_cuda, dtype=torch.uint8)
             return output.zero_()
         k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
-        step.write(k, key)
-        step.write(v, value)
-        q, mask = query[None, : step.tokens], self.latest.mask
-        output[: step.tokens] = attend(q, k, v, mask, scale=self.scale, pages=step.pages)[0][0]
-        output[step.tokens :] = 0
+        batch.write(k, key)
+        batch.write(v, value)
+        if self.window is not None:
+            ends = handover.positions[: batch.tokens] + 1
+            ranges = torch.stack([(ends - self.window).clamp_min(0), ends], -1)
+        operands = Operands(query[None, : batch.tokens], k, v, self.scale, ranges)._replace(
+            page_table=batch.page_table, seqused_k=batch.seqused_k, cu_seqlens_q=batch.cu_seqlens_q
+        )
+        candidates = Candidates(handover.config, batch.longest, ranges, self.window)
+        shared = handover.selection if indexing is None else None
+        step = sparse_step(operands, candidates, indexing, shared)
+        handover.selection = step.selection
+        output[: batch.tokens], output[batch.tokens :] = step.out[0], 0
         return output
 
 
@@ -95,8 +126,8 @@ class SparseBackend(AttentionBackend):
         return SparseAttentionImpl
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
+    def get_builder_cls() -> type[BatchBuilder]:
+        return BatchBuilder
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

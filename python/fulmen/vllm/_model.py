@@ -11,9 +11,10 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.model_executor.models.mistral import MistralForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM, use_qwen2_attention
 
-from ..hf._families.retrofit import new_indexer
-from ..hf._saving import entry
-from ._layer import LatestSelection, Selector, sparse_attention_like
+from .._format import entry
+from .._format.config import new_indexer, selection_of
+from ._backend import Handover
+from ._layer import IndexerPages, sparse_attention_like
 
 
 class WithIndexers:
@@ -25,16 +26,15 @@ class WithIndexers:
             use_qwen2_attention(config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
         settings = entry.read(config.fulmen, "config.json")[0].resolved()
-        latest = LatestSelection()
+        handover = Handover(selection_of(settings))
         for number in range(self.model.start_layer, self.model.end_layer):
             attention = self.model.layers[number].self_attn
-            name, window = attention.attn.layer_name, attention.attn.sliding_window
             if number % settings.share_every == 0:
+                name = f"{attention.attn.layer_name}.index_keys"
                 attention.indexer = new_indexer(settings, config.hidden_size, None, torch.float32)
-                selector = Selector(f"{name}.index_keys", settings, window, latest, vllm_config)
-                attention.selector = selector
-                attention.register_forward_pre_hook(selector.select, with_kwargs=True)
-            attention.attn = sparse_attention_like(attention.attn, latest, vllm_config)
+                attention.index_keys = pages = IndexerPages(name, settings, handover, vllm_config)
+                attention.register_forward_pre_hook(pages.hand_over, with_kwargs=True)
+            attention.attn = sparse_attention_like(attention.attn, handover, vllm_config)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         own, loaded = dict(self.named_parameters()), set()  # type: ignore[attr-defined]

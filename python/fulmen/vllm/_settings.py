@@ -7,8 +7,9 @@ from vllm.config.utils import is_runtime_default
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.transformers_utils import config as parsers
 
-from . import ARCHITECTURE
+from .._format.folders import is_adapter, newer_indexers
 
+ARCHITECTURE = "FulmenForCausalLM"
 BASE_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
@@ -87,9 +88,6 @@ def _allow_whole_graphs(vllm_config: Any) -> None:
 
 def _check_folder(model_config: Any) -> None:
     """vLLM reads the model's own weight files, and nothing beside them."""
-    from ..hf._saving.pretrained import is_adapter
-    from ..hf._saving.stored_indexers import newer_indexers
-
     name, hub = model_config.model, {"revision": model_config.revision}
     if is_adapter(name, hub):
         raise refusal("an adapter's folder (merge the adapter, and save the model)")

@@ -16,7 +16,7 @@ from fulmen._cli import self_check
 from fulmen.hf._conversion import folder, stages
 from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._conversion.picture import draw
-from fulmen.hf._training import lesson
+from fulmen.hf._forward import layer_losses
 from support import assert_same_bits
 from tiny_models import random_tokens, save_with_tokenizer, tiny
 
@@ -66,8 +66,8 @@ def test_convert_runs_on_each_kind_of_indexer(command, tmp_path, family):
 
 
 def test_a_long_context_from_python(command, tmp_path, capsys, monkeypatch):
-    skipped, far_keys = set(), lesson.far_keys
-    monkeypatch.setattr(lesson, "far_keys", lambda *x: skipped.add(x[3:]) or far_keys(*x))
+    skipped, far_keys = set(), layer_losses.far_keys
+    monkeypatch.setattr(layer_losses, "far_keys", lambda *x: skipped.add(x[3:]) or far_keys(*x))
     save_with_tokenizer(tiny("llama", max_position_embeddings=2048), tmp_path / "long")
     data, out = datasets.Dataset.from_dict({"text": TEXTS}), tmp_path / "out"
     sizes = {"tokens": 64, "context": 1024, "warmup_steps": 3, "tune_steps": 0, "eval_sequences": 1}

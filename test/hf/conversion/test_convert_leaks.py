@@ -35,12 +35,12 @@ def test_no_file_holds_a_secret_or_a_path(command, tmp_path, monkeypatch, capsys
     assert SECRET not in "".join(capsys.readouterr())
 
 
-def test_settings_that_were_written_in_the_clear_are_cleaned(command, tmp_path):
+def test_an_older_record_is_refused_and_not_quoted(command, tmp_path):
     clear = {"the model": str(tmp_path), "--hub_token": SECRET, "the data's checksum": "0a"}
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "convert.json").write_text(json.dumps(clear))
-    assert "from an earlier fulmen" in refusal(command(*QUICK))
-    assert_publishable(tmp_path / "out", SECRET, tmp_path)
+    message = refusal(command(*QUICK))
+    assert "is not from this version" in message and SECRET not in message
 
 
 def test_no_message_holds_a_secret(command, tmp_path, capsys):

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._attach import indexers_of
-from .._compat import optional_file
-from .._saving.pretrained import from_pretrained
-from .._saving.unfinished import SETTINGS
+from ..._format.folders import CONVERSION, optional_file
+from .._indexers import indexers_of
+from .._opening.pretrained import from_pretrained
 from . import folder, record, report, summary
 from .data.corpus import Corpus
 from .data.sources import HELD_OUT_SPLITS, TRAINING_SPLITS, open_source
@@ -32,7 +31,7 @@ def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> None:
         dtype = torch.float32 if (options.dtype, device) == ("auto", "cpu") else options.dtype
         model = from_pretrained(options.model, dtype=dtype, **hub_options(options))
         indexers = indexers_of(model.to(device))
-        found = optional_file(options.model, SETTINGS, {"revision": options.revision})
+        found = optional_file(options.model, CONVERSION, {"revision": options.revision})
         converted = record.flat(found and folder.read_json(Path(found)))
         tokens, context = _lengths(model.config, options, converted)
         choices = [(replace(indexers.config, topk=topk),) * 2 for topk in topks]

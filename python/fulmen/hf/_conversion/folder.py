@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 import safetensors
 
-from .._saving.unfinished import SETTINGS, is_finished
+from ..._format.folders import CONVERSION, is_finished
 
 WORK, LOCK = "unfinished", "lock"
 REPORT, PICTURE, CARD = "report.json", "report.png", "README.md"
@@ -41,7 +41,7 @@ def check_usable(out: Path) -> None:
         raise ValueError(f"{existing.name} is not a folder that may be written to")
     ours = (out / WORK, out / WORK / LOCK)
     others = (path for path in out.rglob("*") if path not in ours and path.suffix != PARTIAL)
-    if not (out / SETTINGS).exists() and any(others):
+    if not (out / CONVERSION).exists() and any(others):
         raise ValueError("it is not empty, and is not from fulmen convert")
     if (out / WORK / LOCK).exists():
         with locked(out):
@@ -78,7 +78,7 @@ def check_result(out: Path) -> None:
 
 def check_report_may_be_written(out: Path) -> None:
     """Only an earlier report of `fulmen evaluate` may be replaced."""
-    if (out / SETTINGS).exists():
+    if (out / CONVERSION).exists():
         raise ValueError("it holds the report of fulmen convert")
     try:
         is_ours = {"topk", "tokens", "recall", "retrieval"} <= read_json(out / REPORT).keys()

@@ -6,10 +6,10 @@ from typing import Any
 
 import transformers
 
-from .._config import LONGEST_CONTEXT, IndexerConfig, size_of
+from ..._format.config import LONGEST_CONTEXT, IndexerConfig, size_of
+from ..._format.folders import refuse_unfinished
 from .._evaluation import SHORTEST
 from .._indexers import Indexers
-from .._saving.unfinished import refuse_unfinished
 from .options import SharedOptions
 
 DEFAULT_TOKENS = 4096
@@ -53,7 +53,7 @@ def for_short_sequences(indexers: Indexers, tokens: int) -> IndexerConfig:
     config, family = indexers.config, indexers.family
     if 4 * indexers.topk_tokens <= tokens:
         return config
-    unit = getattr(family, "topk_unit", 1)
+    unit = family.topk_unit
     topk = min(max(tokens // 8 // family.tokens_per_topk // unit, 1) * unit, config.topk)
     given = {name: getattr(config, name) for name in ("keep_first", "keep_last")}
     kept = {name: -(-value * topk // config.topk) for name, value in given.items() if value}

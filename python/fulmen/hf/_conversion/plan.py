@@ -10,11 +10,11 @@ import transformers
 from accelerate.utils import gather_object
 from torch.distributed.tensor import DTensor
 
-from .._attach import attach, attached_to
-from .._config import IndexerConfig
+from ..._format.config import IndexerConfig
+from .._attach import attach
 from .._families import family_of
-from .._indexers import Indexers
-from .._saving.pretrained import open_model
+from .._indexers import Indexers, attached_to
+from .._opening.pretrained import open_model
 from . import folder, record, saving
 from .data.corpus import Corpus
 from .data.sequences import Sequences

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .._saving.unfinished import SETTINGS, is_finished
+from ..._format.folders import CONVERSION, is_finished
 from . import folder
 from .checkpoints import last_checkpoint
 
@@ -60,10 +60,11 @@ def warm_up_folder(out: Path) -> Path:
 
 def claim(out: Path, record: dict[str, Any]) -> None:
     """Writes the record, unless the folder holds work that depended on other settings."""
-    path = out / SETTINGS
+    path = out / CONVERSION
     earlier = folder.read_json(path)
     if earlier is not None:
-        _check_version(path, earlier)
+        if not isinstance(earlier, dict) or earlier.get("format_version") != FORMAT_VERSION:
+            raise ValueError(f"its {path.name} is not from this version of fulmen convert")
         finished, started = is_finished(out), last_checkpoint(warm_up_folder(out))
         for part in ("warm-up", "tuning", "report") if finished else ("warm-up",) * bool(started):
             for name in record[part] | earlier[part]:
@@ -73,11 +74,3 @@ def claim(out: Path, record: dict[str, Any]) -> None:
                     change = "has changed" if is_text else f"was {old!r}, and is now {new!r}"
                     raise ValueError(f"it holds a {part} with other settings: {name} {change}")
     folder.write_json(path, record)
-
-
-def _check_version(path: Path, earlier: Any) -> None:
-    if isinstance(earlier, dict) and "the data's checksum" in earlier:
-        folder.write_json(path, publishable(earlier))  # version 1 could hold a token
-        raise ValueError("it is from an earlier fulmen; convert into an empty folder")
-    if not isinstance(earlier, dict) or earlier.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"its {path.name} is not from this version of fulmen convert")

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._attach import indexers_of
-from .._config import IndexerConfig
+from ..._format.config import IndexerConfig
 from .._evaluation import MEASURES, evaluate
+from .._indexers import indexers_of
 from . import picture
 from .data.sequences import inputs_of
 from .folder import PICTURE, REPORT, write_json

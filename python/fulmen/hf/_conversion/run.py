@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ..._format.folders import is_finished
 from .._evaluation import evaluate, sparse_perplexity
-from .._saving.unfinished import is_finished
 from . import card, dry_run, folder, record, report, saving, stages, summary
 from .errors import one_line
 from .options import Options

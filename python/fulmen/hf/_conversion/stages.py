@@ -14,9 +14,9 @@ import transformers
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._attach import indexers_of
+from .._indexers import indexers_of
 from .._parallel import is_sharded
-from .._training.trainer import prepare
+from .._trainers.trainer import prepare
 from .checkpoints import NoteSizes, StageTrainer, last_checkpoint
 from .errors import one_line
 from .plan import Plan

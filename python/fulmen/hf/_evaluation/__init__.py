@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attach import inner_model
 from .._compat import tensor_parallel_size
 from .._errors import refusal
+from .._indexers import inner_model
 from .kinds import Batch, measuring
 from .lengths import at_length
 from .perplexity import perplexity, perplexity_with

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._ranges import explicit_ranges
-from .._attach import indexers_of
-from .._inference.observers import LayerInputs
+from .._forward.observers import LayerInputs
+from .._indexers import indexers_of
 
 Batch = dict[str, Tensor]
 KINDS = ("dense", "window", "sparse")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._attach import indexers_of
+from .._indexers import indexers_of
 from .kinds import KINDS, attention, gap_closed
 from .speed import timed_generation
 

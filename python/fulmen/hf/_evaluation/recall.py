@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ... import reference
 from ..._indexer import indexer_kl_loss
-from .._attach import indexers_of
-from .._inference.observers import LayerInputs
+from .._forward.observers import LayerInputs
+from .._indexers import indexers_of
 from .kinds import Batch, as_candidates, ranges_of, window_keys, without_logits
 
 SAMPLED_QUERIES = 512  # of a sequence

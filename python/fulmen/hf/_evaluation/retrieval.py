@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attach import indexers_of
+from .._indexers import indexers_of
 from .kinds import KINDS, Batch, attention, gap_closed
 
 PASSAGE_TOKENS, PASSAGES = 128, 4  # at each distance

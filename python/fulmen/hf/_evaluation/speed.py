@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inference.call import cache_among
+from .._inputs.call import cache_among
 from .kinds import Batch, attention, without_logits
 
 DECODING_STEPS = 24

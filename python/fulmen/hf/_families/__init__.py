@@ -6,10 +6,8 @@ from transformers import PreTrainedModel
 
 from .. import _compat
 from .._errors import refusal
-from .._inference.call import refuse_offloading
-from .._inference.layer import VARIANTS
 from .._parallel import refuse_other_plans
-from .base import Family, attention_layers, language_model
+from .base import IMPLEMENTATION, Family, LayerPlan, attention_layers, language_model
 from .blocks import MiniMax
 from .compressed import DeepseekV4
 from .pools import Glm5Next, Qwen4
@@ -17,6 +15,7 @@ from .refused import REFUSED
 from .retrofit import Retrofit
 from .tokens import Deepseek, Hunyuan, InterleavedDeepseek, MistralLarge4
 
+VARIANTS = {"softcap": "a soft cap on the logits (softcap)", "position_bias": "a position bias"}
 # Those with indexers of their own, by the language model's model_type without its "_text".
 FAMILIES: dict[str, type[Family]] = {
     "deepseek_v32": Deepseek,
@@ -47,6 +46,12 @@ def family_of(model: Any) -> Family:
     return kind(model)
 
 
+def refuse_offloading(model: Any) -> None:
+    """accelerate keeps such weights on the meta device, outside the call of their own module."""
+    if any(_compat.is_offloaded(module) for module in model.modules()):
+        raise refusal("a device_map that offloads weights to the CPU or the disk")
+
+
 def _obstacle(model: Any, decoder: Any, needs_indexers: bool) -> str | None:
     layers, config = attention_layers(decoder), decoder.config
     if not layers or not _compat.uses_attention_interface(decoder):
@@ -69,4 +74,4 @@ def _obstacle(model: Any, decoder: Any, needs_indexers: bool) -> str | None:
     return REFUSED.get(config.model_type.removesuffix("_text"))
 
 
-__all__ = ["FAMILIES", "Family", "family_of"]
+__all__ = ["IMPLEMENTATION", "Family", "LayerPlan"]

@@ -1,20 +1,37 @@
 """What fulmen knows about one kind of model, and the changes that it makes to an instance."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from ...nn._inference import Index
+from ..._format import entry
+from ..._format.config import IndexerConfig, size_of, states_rotation
+from ..._format.model_config import make_plain, make_sparse
+from ...nn._candidates import Candidates
+from ...nn._config import SelectionConfig
+from ...nn._step import Index, KeyCache, Operands
 from .. import _compat
-from .._config import IndexerConfig, size_of
 from .._errors import refusal, refuse_where
-from .._inference.layer import IMPLEMENTATION, LayerCall
-from .._inference.masks import Padding
+from .._inputs.call import LayerCall
+from .._inputs.masks import Padding, in_chunks, within
 from .._parallel import head_group, is_sharded
-from .._saving import entry
-from .._saving.model_config import make_plain, make_sparse
 from .quantized import widen
+
+IMPLEMENTATION = "fulmen"  # its name in transformers' registries of attention
+Finish = Callable[[Tensor], Tensor] | None  # turns the step's output into the layer's
+
+
+class LayerPlan(NamedTuple):
+    """What a family makes of a layer's call, for the sparse step."""
+
+    operands: Operands
+    candidates: Candidates
+    cache: KeyCache | None = None
+    finish: Finish = None
+    shows_tokens: bool = False  # to observers, rather than the candidates' own numbers
 
 
 def language_model(model: Any) -> Any:
@@ -37,12 +54,12 @@ class Family:
     first_stage: str
     makes_indexers: bool  # or else the model has its own
     tokens_per_topk = 1  # how many tokens one of `indexers.topk` covers
+    topk_unit = 1  # how much of `indexers.topk` one candidate takes
     takes_packing = True
 
     def __init__(self, model: Any) -> None:
         self.model, self.decoder = model, language_model(model)
         self.layers = {layer.layer_idx: layer for layer in attention_layers(self.decoder)}
-        self.first_layer = next(iter(self.layers))
         # For each layer that selects keys, the layer whose indexer it uses.
         self.owners: dict[int, int] = {}
         self.shared_owners: set[int] = set()
@@ -70,21 +87,21 @@ class Family:
         """`config`, or else this model's default, with those changes."""
         raise NotImplementedError
 
-    def check(self, config: IndexerConfig) -> None:
+    def selection(self, config: IndexerConfig) -> SelectionConfig:
         """Raises if this model cannot take those settings."""
         raise NotImplementedError
 
-    def make_indexers(self, config: IndexerConfig) -> dict[int, Any]:
+    def make_indexers(self, config: IndexerConfig) -> dict[int, nn.Module]:
         raise NotImplementedError
 
     def weight_shapes(self, config: IndexerConfig) -> dict[str, list[int]]:
         """Of Indexers' state dict, with nothing allocated."""
         raise NotImplementedError
 
-    def reshape(self, indexers: Any, config: IndexerConfig) -> None:
+    def reshape(self, indexers: nn.ModuleDict, config: IndexerConfig) -> None:
         """Gives the indexers the form that `config` says, ready for its weights."""
 
-    def make_trainable(self, indexers: Any) -> None:
+    def make_trainable(self, indexers: nn.ModuleDict) -> None:
         """Before an optimizer is made."""
         widen(indexers)
 
@@ -95,12 +112,22 @@ class Family:
         """Whether transformers alone would give the same logits."""
         return False
 
-    def attend(self, layer: LayerCall) -> Tensor:
+    def plan(self, layer: LayerCall, selection: SelectionConfig) -> LayerPlan:
         raise NotImplementedError
 
-    def project(self, indexer: Any, layer: LayerCall) -> Index:
-        """The indexer's q, a key for each candidate (those in the cache too), and w."""
+    def project(self, indexer: Any, layer: LayerCall, keys_only: bool) -> Index:
+        """The new tokens' q, k and w, which the plan's cache then extends."""
         raise NotImplementedError
+
+    def visible(self, layer: LayerCall, mask: Tensor | None) -> Tensor | None:
+        """Each query's range of the layer's keys, under the model's `mask`. None is causal."""
+        padding = layer.call.padding
+        ranges = padding.key_range
+        if ranges is not None and padding.is_packed is not None and layer.number in self.chunked:
+            ranges = in_chunks(ranges, self.config.attention_chunk_size)
+        else:
+            ranges = within(ranges, mask)
+        return None if ranges is None else (ranges - layer.dropped).to(layer.x.device)
 
     def absorbs(self, module: Any) -> bool:
         """Whether that layer attends to MLA's latent, rather than to expanded heads."""
@@ -118,30 +145,37 @@ class Family:
         """The module that has that layer's indexer, as `indexer`."""
         return self.layers[layer]
 
-    def head_group(self, layer: int, q: Tensor) -> Any:
+    def head_group(self, layer: int, q: Tensor) -> ProcessGroup | None:
         """For a layer's queries [B,S,heads,dim], as its attention function gets them."""
         if not is_sharded(self.model):
             return None
         heads = getattr(self.layers[layer], "num_heads", None) or self.config.num_attention_heads
         return head_group(self.model, q.shape[2], heads)
 
-    def own_weights_train(self) -> bool:
-        named = self.decoder.named_parameters()
-        return any(p.requires_grad and ".indexer." not in name for name, p in named)
+    def own_parameters(self) -> list[Tensor]:
+        return [p for name, p in self.decoder.named_parameters() if ".indexer." not in name]
+
+    def indexer_parameters(self) -> list[Tensor]:
+        return [p for name, p in self.decoder.named_parameters() if ".indexer." in name]
 
     def set_owners(self, owners: dict[int, int]) -> None:
         self.owners = owners
         self.shared_owners = {owner for layer, owner in owners.items() if owner != layer}
 
-    def install(self, indexers: Any) -> None:
+    def install(self, indexers: nn.ModuleDict) -> None:
         before = _compat.attention_of(self.config)
         self.implementation = "eager" if before == IMPLEMENTATION else before
         self.decoder.set_attn_implementation(IMPLEMENTATION)
+        configs = (getattr(layer, "config", self.config) for layer in self.layers.values())
+        if any(_compat.attention_of(config) != IMPLEMENTATION for config in configs):
+            self.decoder.set_attn_implementation(self.implementation)
+            raise refusal("a layer with its own copy of the config, as from layer_replication,")
         self.is_installed = True
 
     def publish(self, config: IndexerConfig, stage: str) -> None:
         """Puts the settings into the model's config."""
-        saved = entry.written(config, stage) | {"opens_plainly": self.opens_plainly(config, stage)}
+        saved = entry.written(config, stage, 3 if states_rotation(config) else 2)
+        saved["opens_plainly"] = self.opens_plainly(config, stage)
         make_sparse(self.model.config, saved)
         make_sparse(self.config, saved)
 

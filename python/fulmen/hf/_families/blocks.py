@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...nn._candidates import Blocks
-from ...nn._inference import Index
+from ...nn._candidates import Candidates
+from ...nn._config import SelectionConfig
+from ...nn._step import Index, Operands
 from .._errors import refusal
-from .._inference.layer import LayerCall
+from .._inputs.call import LayerCall
+from .base import Finish
 from .native import Native, with_stored
 
 
@@ -26,35 +28,40 @@ class MiniMax(Native):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.tokens_per_topk = self.config.index_block_size
+        self.tokens_per_topk = self.block_size = self.config.index_block_size
         self.keep_last = self.config.index_local_blocks
 
-    def stand_ins(self, indexers: Any) -> list[tuple[nn.Module, str, Any]]:
+    def stand_ins(self, indexers: nn.ModuleDict) -> list[tuple[nn.Module, str, Any]]:
         return [(indexer, "forward", select_no_blocks) for indexer in indexers.values()]
 
     def head_group(self, layer: int, q: Tensor) -> None:
-        """attend() has refused sharded heads."""
+        """operands() has refused sharded heads."""
 
-    def attend(self, layer: LayerCall) -> Tensor:
-        number, groups = layer.number, self.config.index_n_heads
-        if number not in self.owners:
-            return super().attend(layer)
-        if super().head_group(number, layer.qkv[0]) is not None:
+    def operands(self, layer: LayerCall) -> tuple[Operands, Finish]:
+        (operands, _), groups = super().operands(layer), self.config.index_n_heads
+        if layer.number not in self.owners:
+            return operands, None
+        if super().head_group(layer.number, operands.q) is not None:
             raise refusal("a tensor-parallel plan that shards MiniMax-M3's heads")
-        qkv, ranges = [fold(t, groups) for t in layer.qkv], layer.visible(None)
+        q, k, v = (fold(t, groups) for t in operands[:3])
+        ranges = operands.key_range
         ranges = None if ranges is None else ranges.repeat_interleave(groups, 0)
-        padding, start = layer.call.padding, None
-        # The blocks of a row's first document begin at key 0, under padding too.
-        if padding.is_packed is not None and ranges is not None:
-            start = ranges[..., 0]
-            start = start.where(start > start[:, :1], 0)
-        size, keys = self.tokens_per_topk, qkv[1].shape[1]
-        longest = padding.max_keys if start is None else None
-        blocks = Blocks(ranges, longest, keys, size, start=start, relu=False)
-        out = self.run(layer, qkv, ranges, blocks)
-        return out.unflatten(0, (-1, groups)).transpose(1, 2).flatten(2, 3)
+        folded = operands._replace(q=q, k=k, v=v, key_range=ranges)
+        return folded, lambda out: out.unflatten(0, (-1, groups)).transpose(1, 2).flatten(2, 3)
 
-    def run_indexer(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Index:
+    def candidates(
+        self, layer: LayerCall, operands: Operands, selection: SelectionConfig
+    ) -> Candidates:
+        blocks = Candidates(selection, operands.k.shape[1], operands.key_range, relu=False)
+        # The blocks of a row's first document begin at key 0, under padding too.
+        if (start := blocks.block_start) is not None:
+            is_packed = layer.call.padding.is_packed is not None
+            blocks.block_start = start.where(start > start[:, :1], 0) if is_packed else None
+        return blocks
+
+    def run_indexer(
+        self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall
+    ) -> Index:
         dim, groups = indexer.head_dim, indexer.num_heads
         q = indexer.q_norm(indexer.q_proj(x).unflatten(-1, (groups, dim)))
         k = indexer.k_norm(indexer.k_proj(x)[:, :, None])

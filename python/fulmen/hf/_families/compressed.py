@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._ranges import explicit_ranges
-from ...nn._candidates import Candidates
-from ...nn._inference import Index
-from ...nn._mask import Mask
-from .._inference.cache import LAYER
-from .._inference.layer import LayerCall, Operands, attend_to
+from ...nn._candidates import Candidates, Mask
+from ...nn._config import SelectionConfig
+from ...nn._step import Index, Operands, attend
+from .._inputs.call import LAYER, LayerCall
+from .base import Finish
 from .native import Native, head_weights, with_stored
 
 
@@ -31,7 +31,7 @@ class DeepseekV4(Native):
     def holder(self, layer: int) -> Any:
         return self.layers[layer].compressor
 
-    def stand_ins(self, indexers: Any) -> list[tuple[nn.Module, str, Any]]:
+    def stand_ins(self, indexers: nn.ModuleDict) -> list[tuple[nn.Module, str, Any]]:
         compressors = (layer.compressor for layer in self.layers.values())
         return [(each, "forward", compress_nothing) for each in compressors if each is not None]
 
@@ -40,13 +40,17 @@ class DeepseekV4(Native):
         masks = options["attention_mask"] | {"sliding_attention": no_mask}
         return options | {"attention_mask": masks}
 
-    def attend(self, layer: LayerCall) -> Tensor:
-        (q, kv, _), compressor = layer.qkv, layer.module.compressor
-        window = layer.visible(layer.arguments["attention_mask"]["sliding_attention"])
-        operands = Operands(q, kv, kv, window, Candidates(window), 0, layer.sink)
-        near = attend_to(layer, operands, Mask(window))
+    def candidates(
+        self, layer: LayerCall, operands: Operands, selection: SelectionConfig
+    ) -> Candidates:
+        return Candidates(selection, operands.k.shape[1], operands.key_range)
+
+    def operands(self, layer: LayerCall) -> tuple[Operands, Finish]:
+        window = self.visible(layer, layer.arguments["attention_mask"]["sliding_attention"])
+        q, compressor = layer.operands.q, layer.module.compressor
+        near = layer.operands._replace(v=layer.operands.k, key_range=window)
         if compressor is None:
-            return near[0]
+            return near, None
 
         far, pooling = self.compress(compressor, layer.x, layer, "compressor")
         if layer.cache is not None:
@@ -62,10 +66,11 @@ class DeepseekV4(Native):
             )
         far, tokens = far[:, :, None].to(q.dtype), layer.call.padding.key_range
         if tokens is None:
-            tokens = explicit_ranges(None, q, layer.call.past + q.shape[1])
+            tokens = explicit_ranges(None, q, layer.call.past + q.shape[1])  # type: ignore[arg-type]
         whole = tokens.to(q.device).diff() // compressor.compress_rate
         ranges = torch.cat([torch.zeros_like(whole), whole], -1)
-        return self.run(layer, (q, far, far), ranges, Candidates(ranges), window=near)
+        beside = attend(near, Mask(window))
+        return near._replace(k=far, v=far, key_range=ranges, sink=None, window=beside), None
 
     def compress(self, module: Any, x: Tensor, layer: LayerCall, name: str) -> tuple[Tensor, Any]:
         """The new keys of a compressor or an indexer, and what its cache keeps beside them."""
@@ -85,7 +90,9 @@ class DeepseekV4(Native):
         cos, sin = module.rotary_emb(x, position_ids=positions, layer_type="compress")
         return self.source.apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)
 
-    def run_indexer(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Index:
+    def run_indexer(
+        self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall
+    ) -> Index:
         counts = layer.arguments["attention_mask"]["compression"]
         q = indexer.q_b_proj(q_input).unflatten(-1, (indexer.num_heads, -1))
         q = self.rotated(indexer, q, layer.arguments["position_ids"])

@@ -11,16 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._format.config import IndexerConfig, rounded, version_1_settings
+from ..._ranges import INT32_MAX
 from ..._rows import with_summed_gradient
 from ...nn._candidates import Candidates
-from ...nn._inference import Index
-from .._config import IndexerConfig, version_1_settings
+from ...nn._config import SelectionConfig
+from ...nn._step import Index, Operands
 from .._errors import refusal
-from .._inference.cache import LAYER, missing_keys
-from .._inference.layer import LayerCall, Operands
-from .._inference.masks import Padding
+from .._inputs.cache import missing_keys
+from .._inputs.call import LAYER, LayerCall
+from .._inputs.masks import Padding
 from .._peft import as_plain
-from .base import Family
+from .base import Family, Finish, LayerPlan
 from .quantized import dequantize, matrix_of, narrowed, widen
 
 # The settings that only new indexers can change.
@@ -43,9 +45,16 @@ def head_weights(projection: Any, x: Tensor, q: Tensor) -> Tensor:
     return w.to(torch.promote_types(w.dtype, torch.float32)) * (q.shape[2] * q.shape[3]) ** -0.5
 
 
+class OwnCache:
+    """The projection has stored the keys already, in the model's own layout."""
+
+    def append_index_keys(self, k: Tensor) -> Tensor:
+        return k
+
+
 class Native(Family):
     first_stage, makes_indexers = "sparse", False
-    topk_unit = 1  # how much of `indexers.topk` one candidate takes
+    block_size = 1  # of the indexer's keys, in a candidate
     keep_last = 0  # the model's own
     # In the model's config.
     HEADS, HEAD_DIM, TOPK = "index_n_heads", "index_head_dim", "index_topk"
@@ -55,7 +64,7 @@ class Native(Family):
         super().__init__(model)
         self.own_topk = getattr(self.config, self.TOPK)
         self.own_dtypes: dict[str, torch.dtype] = {}  # of an indexer's weights that train in fp32
-        classes = type(self.layers[self.first_layer]).__mro__
+        classes = type(next(iter(self.layers.values()))).__mro__
         self.source_name = next(c.__module__ for c in classes if ".modeling_" in c.__module__)
         owners, owner = {}, None
         for number in self.layers:
@@ -79,11 +88,9 @@ class Native(Family):
         return IndexerConfig(num_heads=heads, head_dim=dim, topk=self.own_topk, **own)
 
     def config_with(self, config: IndexerConfig | None, changes: dict[str, Any]) -> IndexerConfig:
-        config = replace(config or self.own_config(), **changes)
-        self.check(config)
-        return config
+        return replace(config or self.own_config(), **changes)
 
-    def check(self, config: IndexerConfig) -> None:
+    def selection(self, config: IndexerConfig) -> SelectionConfig:
         own, config = self.own_config(), config.resolved()
         if (config.num_heads, config.head_dim) != (own.num_heads, own.head_dim):
             raise ValueError(
@@ -93,14 +100,15 @@ class Native(Family):
         for name in (*AS_THE_MODEL, "share_every"):
             if getattr(config, name) != getattr(own, name):
                 raise refusal(f"another {name} for a model that has its own indexers")
-        kept, most = (
-            (config.keep_first or 0) + (config.keep_last or 0),
-            config.topk // self.topk_unit,
-        )
-        if kept > most:
+        first, last, size = config.keep_first or 0, config.keep_last or 0, self.block_size
+        if first + last > (most := config.topk // self.topk_unit):
             raise ValueError(
-                f"fulmen.hf: keep_first + keep_last should be at most {most}, got {kept}"
+                f"fulmen.hf: keep_first + keep_last should be at most {most}, got {first + last}"
             )
+        topk = min(most * size, INT32_MAX)
+        return SelectionConfig(
+            topk=topk, keep_first=first * size, keep_last=last * size, block_size=size
+        )
 
     def check_batch(self, padding: Padding) -> None:
         super().check_batch(padding)
@@ -116,7 +124,7 @@ class Native(Family):
         super().publish(config, stage)
         setattr(self.config, self.TOPK, config.topk)
 
-    def make_indexers(self, config: IndexerConfig) -> dict[int, Any]:
+    def make_indexers(self, config: IndexerConfig) -> dict[int, nn.Module]:
         own = {n: self.holder(n).indexer for n in sorted(set(self.owners.values()))}
         for indexer in own.values() if hasattr(self.model, "hf_quantizer") else ():
             dequantize(indexer, self.model)
@@ -129,14 +137,14 @@ class Native(Family):
             for name, weight in as_plain(indexer).state_dict().items()
         }
 
-    def make_trainable(self, indexers: Any) -> None:
-        for indexer in indexers.layers.values():
+    def make_trainable(self, indexers: nn.ModuleDict) -> None:
+        for indexer in indexers.values():
             self.own_dtypes |= widen(indexer)
 
     def absorbs(self, module: Any) -> bool:
         return hasattr(module, "expand_kv")
 
-    def stand_ins(self, indexers: Any) -> list[tuple[nn.Module, str, Any]]:
+    def stand_ins(self, indexers: nn.ModuleDict) -> list[tuple[nn.Module, str, Any]]:
         """Methods to replace on these instances."""
         latent = [layer for layer in self.layers.values() if self.absorbs(layer)]
         return [
@@ -144,7 +152,7 @@ class Native(Family):
             *((layer, "expand_kv", keep_latent) for layer in latent),
         ]
 
-    def install(self, indexers: Any) -> None:
+    def install(self, indexers: nn.ModuleDict) -> None:
         super().install(indexers)
         for module, method, stand_in in self.stand_ins(indexers):
             # A user's hooks on an indexer should not see its stand-in's empty selection.
@@ -161,38 +169,51 @@ class Native(Family):
             for name, parameter in self.holder(number).indexer.named_parameters():
                 parameter.data = parameter.data.to(self.own_dtypes.get(name, parameter.dtype))
 
-    def project(self, indexer: Any, layer: LayerCall) -> Index:
+    def project(self, indexer: Any, layer: LayerCall, keys_only: bool) -> Index:
         if layer.cache_layer is not None and not torch.compiler.is_compiling():
             if "indexer" not in layer.cache_layer.compressed_states and layer.call.past > 0:
                 raise missing_keys(int(layer.call.past), 0)
-            layer.cache_layer.check_rounding(layer.call.past, layer.call.settings)
+            layer.cache_layer.check_rounding(layer.call.past, layer.call.config)
         if self.own_dtypes and not torch.compiler.is_compiling():  # which takes the fp32 weights
             indexer = narrowed(indexer, self.own_dtypes)
         dtype = next(m.weight.dtype for m in indexer.children() if hasattr(m, "in_features"))
         q_input = None if layer.q_input is None else layer.q_input.detach().to(dtype)
-        return self.run_indexer(indexer, layer.x.detach().to(dtype), q_input, layer)
+        q, k, w = self.run_indexer(indexer, layer.x.detach().to(dtype), q_input, layer)
+        return rounded_for(layer, q), k, w
 
-    def run_indexer(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Index:
+    def run_indexer(
+        self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall
+    ) -> Index:
+        """q, a key for each candidate (those in the cache too), and w."""
         raise NotImplementedError
 
-    def candidates(self, ranges: Tensor | None, layer: LayerCall) -> Candidates:
-        return Candidates(ranges, layer.call.padding.max_keys)
+    def candidates(
+        self, layer: LayerCall, operands: Operands, selection: SelectionConfig
+    ) -> Candidates:
+        keys, longest = operands.k.shape[1], layer.call.padding.max_keys
+        return Candidates(selection, keys, operands.key_range, longest)
 
-    def attend(self, layer: LayerCall) -> Tensor:
+    def plan(self, layer: LayerCall, selection: SelectionConfig) -> LayerPlan:
+        if layer.call.stage == "dense":  # which adds no indexer keys, and should leave no gap
+            getattr(layer.cache_layer, "compressed_states", {}).pop("indexer", None)
+        operands, finish = self.operands(layer)
+        candidates = self.candidates(layer, operands, selection)
+        return LayerPlan(operands, candidates, None if layer.cache is None else OwnCache(), finish)
+
+    def operands(self, layer: LayerCall) -> tuple[Operands, Finish]:
         module, number = layer.module, layer.number
-        ranges = layer.visible(None if number in self.owners else layer.mask)
-        among, sink = self.candidates(ranges, layer), layer.sink
+        ranges = self.visible(layer, None if number in self.owners else layer.mask)
+        operands = layer.operands._replace(key_range=ranges)
         if not self.absorbs(module):
-            return self.run(layer, layer.qkv, ranges, among, sink=sink)
+            return operands, None
 
-        q, k, _ = layer.qkv
-        rank = module.kv_lora_rank
+        q, k, rank = operands.q, operands.k, module.kv_lora_rank
         if layer.call.stage != "sparse" or number not in self.owners:
             # Over every key, expanded heads are a third of the work.
             latent = k.transpose(1, 2)
             expanded = type(module).expand_kv(module, latent[..., :rank], latent[..., rank:])
-            qkv = q, *(t.transpose(1, 2).to(q.dtype) for t in expanded)
-            return self.run(layer, qkv, ranges, among, sink=sink)
+            k, v = (t.transpose(1, 2).to(q.dtype) for t in expanded)
+            return operands._replace(k=k, v=v), None
         # Absorbed, there is one key head to gather, whose start is the value.
         sizes = [module.qk_nope_head_dim, module.v_head_dim]
         to_key, to_value = (
@@ -202,19 +223,12 @@ class Native(Family):
             k = torch.cat([with_summed_gradient(k[..., :rank], group), k[..., rank:]], -1)
         q_plain, q_rope = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
         q = torch.cat([torch.einsum("bshd,hdr->bshr", q_plain, to_key), q_rope], -1)
-        out = self.run(layer, (q, k, k), ranges, among, sink=sink, value_dim=rank)
-        return torch.einsum("bshr,hdr->bshd", out, to_value)
+        absorbed = operands._replace(q=q, k=k, v=k, value_dim=rank)
+        return absorbed, lambda out: torch.einsum("bshr,hdr->bshd", out, to_value)
 
-    def run(
-        self, layer: LayerCall, qkv: Any, ranges: Tensor | None, among: Candidates, **options: Any
-    ) -> Tensor:
-        settings = layer.call.settings
-        among.topk_options.update(keep_first=settings.keep_first, keep_last=settings.keep_last)
-        if layer.call.stage == "dense":  # which adds no indexer keys, and should leave no gap
-            getattr(layer.cache_layer, "compressed_states", {}).pop("indexer", None)
-        q, k, v = qkv
-        operands = Operands(q, k, v, ranges, among, settings.topk // self.topk_unit, **options)
-        return layer.call.run_layer(layer, operands)
+
+def rounded_for(layer: LayerCall, x: Tensor) -> Tensor:
+    return rounded(x, layer.operands.q.dtype, layer.call.config)
 
 
 def with_stored(
@@ -222,7 +236,7 @@ def with_stored(
 ) -> Tensor:
     """Adds an indexer's new keys to the cache, in the model's own layout, and returns them all.
     `counts` is the model's running count of real tokens."""
-    k = layer.served(k)
+    k = rounded_for(layer, k)
     if layer.cache is None:
         return k
     length, rest = layer.call.length, {name: t.detach() for name, t in pooling.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from .._inference.call import CALL
+from .._inputs.call import CALL, ModelCall
 
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -26,7 +26,7 @@ class ByDocument:
         self.names = list(inspect.signature(type(module).forward).parameters)[1:]
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        call = options.get(CALL)
+        call: ModelCall | None = options.get(CALL)
         if call is None or call.padding.is_packed is None or torch.compiler.is_compiling():
             return self.forward(*args, **options)
         given = dict(zip(self.names, args, strict=False)) | options
@@ -34,6 +34,7 @@ class ByDocument:
         # No call may go on from packed documents, so their state is not kept.
         given = {k: v for k, v in given.items() if k not in PACKING and not isinstance(v, Cache)}
         rows = []
+        assert call.padding.key_range is not None
         for row, starts in enumerate(call.padding.key_range[..., 0]):
             bounds = [0, *(starts.diff().nonzero()[:, 0] + 1).tolist(), call.length]
             parts: list[Tensor] = []

@@ -1,6 +1,6 @@
 """Models that would be wrong with new indexers, though nothing in their structure shows it.
 
-test/hf/test_every_family.py finds them.
+test/hf/families/test_every_family.py finds them.
 """
 
 # By the language model's model_type without its "_text": what it has.

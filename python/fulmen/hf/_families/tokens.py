@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn._inference import Index
-from .._inference.layer import LayerCall
-from .native import Native, head_weights, with_stored
+from ...nn._step import Index
+from .._inputs.call import LayerCall
+from .native import Native, head_weights, rounded_for, with_stored
 
 
 class Deepseek(Native):
     ROTATION, ROTATES_LAST = "apply_rotary_pos_emb", False
 
-    def queries(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Tensor:
+    def queries(self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall) -> Tensor:
         return indexer.wq_b(q_input).unflatten(-1, (indexer.n_heads, -1))
 
-    def run_indexer(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Index:
+    def run_indexer(
+        self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall
+    ) -> Index:
         q = self.queries(indexer, x, q_input, layer)
         k = indexer.k_norm(indexer.wk(x).to(indexer.k_norm.weight.dtype)).to(q.dtype)[:, :, None]
         if getattr(indexer, "use_rope", True):
@@ -37,7 +39,7 @@ class Deepseek(Native):
         """The cache holds them without the left padding, and attention's keys with it."""
         counts, padding = layer.arguments["attention_mask"], layer.call.padding.left
         if layer.cache is None or counts.dim() == 1:  # packed, which has no next step
-            return layer.served(k)
+            return rounded_for(layer, k)
         compact = self.source.prepare_indexer_keys(k, counts)
         known = with_stored(compact, counts, layer)
         if padding is None or (not torch.compiler.is_compiling() and not padding.any()):
@@ -55,6 +57,6 @@ class Hunyuan(InterleavedDeepseek):
 
 
 class MistralLarge4(InterleavedDeepseek):
-    def queries(self, indexer: Any, x: Tensor, q_input: Any, layer: LayerCall) -> Tensor:
+    def queries(self, indexer: Any, x: Tensor, q_input: Tensor | None, layer: LayerCall) -> Tensor:
         q = indexer.wq_b(indexer.q_input_norm(x)).unflatten(-1, (indexer.n_heads, -1))
         return indexer.softmax_scaling(q, layer.arguments["position_ids"], head_dim_first=False)

@@ -1,1 +1,1 @@
-"""The saved formats: whole models, PEFT adapters, and the indexers alone."""
+"""Saves a model or an adapter with its indexers, and loads weights into attached ones."""

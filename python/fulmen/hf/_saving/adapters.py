@@ -2,50 +2,62 @@
 
 import copy
 import json
+import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import _peft
-from . import files
-from .model_config import MODULE
+from ..._format import files
+from ..._format.folders import ADAPTER_CONFIG, has_model_weights, mixed_folder
+from ..._format.model_config import MODULE
+from .._indexers import Indexers
 
-ADAPTER_CONFIG = "adapter_config.json"
+CARD = "README.md"
 # PEFT's own loaders would leave the indexers out. They fail on an unknown type, and quote it.
 TYPE_SUFFIX = " with fulmen's indexers: open it with fulmen.hf.from_pretrained"
 
 
 @torch.no_grad()
-def fingerprint(indexers: Any) -> Any:
+def fingerprint(indexers: Indexers) -> object:
     """Equal if the settings and the weights are. In fp32, so that widening is no change."""
     if any(isinstance(p, DTensor) or p.is_meta for p in indexers.parameters()):
         return None
-    weights = (t.to("cpu", torch.float32) for t in _peft.weights_in_effect(indexers).values())
+    weights = (t.to("cpu", torch.float32) for t in indexers.weights_in_effect().values())
     return indexers.saved_form(), [files.digest(t.contiguous().numpy().data) for t in weights]
 
 
-def save_adapters(attachment: Any, folders: list[Path], is_writer: bool, save: Any) -> None:
-    """Calls `save`, which writes the adapters into `folders`, and adds the indexers to each."""
-    if attachment is None:  # after detach
-        save()
-        for folder in folders if is_writer else ():
-            _remove_own_files(folder)
-        return
-    indexers = attachment.indexers
-    is_plain = attachment.base is not None and attachment.base == fingerprint(indexers)
-    if not is_plain and any(map(has_model_weights, folders)):
-        raise mixed_folder(folders[0])
+def save_adapters(
+    indexers: Indexers | None, folder: Path, is_writer: bool, save: Callable[[Path], None]
+) -> None:
+    """`save` writes them into a scratch folder, since without the indexers they would open dense.
+    After detach there are no `indexers`."""
+    base = None if indexers is None else indexers.base_fingerprint
+    is_plain = indexers is None or (base is not None and base == fingerprint(indexers))
+    if not is_plain and has_model_weights(folder):
+        raise mixed_folder(folder, "an adapter's indexers")
     # Every rank takes part in gathering sharded weights, and only one writes.
-    weights = _peft.weights_in_effect(indexers)
-    save()
-    for folder in folders if is_writer else ():
-        if is_plain:
-            _remove_own_files(folder)
-        else:
-            _lead_to_fulmen(folder, indexers.family.model)
-        files.write(folder, indexers.saved_form(), weights)
+    weights = {} if indexers is None else indexers.weights_in_effect()
+    if is_writer:
+        folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", ".", folder if is_writer else None) as name:
+        if (folder / CARD).exists():  # PEFT adds to it
+            shutil.copy(folder / CARD, name)
+        save(scratch := Path(name))
+        for config in list(scratch.rglob(ADAPTER_CONFIG)) if is_writer else ():
+            target = folder / config.parent.relative_to(scratch)
+            if indexers is not None and not is_plain:
+                _lead_to_fulmen(config.parent, indexers.family.model)
+            _clear(target)
+            if indexers is not None and not has_model_weights(target):
+                files.write(target, indexers.saved_form(), weights)
+        # A folder opens by its adapter's config, so that comes last.
+        paths = sorted(scratch.rglob("*"), key=lambda path: path.name == ADAPTER_CONFIG)
+        for path in filter(Path.is_file, paths if is_writer else ()):
+            path.replace(folder / path.relative_to(scratch))
 
 
 def _lead_to_fulmen(folder: Path, model: Any) -> None:
@@ -58,35 +70,11 @@ def _lead_to_fulmen(folder: Path, model: Any) -> None:
     config.to_json_file(folder / "config.json")
 
 
-def _remove_own_files(folder: Path) -> None:
-    """Those of an earlier save of this adapter."""
-    if has_model_weights(folder):
-        return
-    if (folder / f"{MODULE}.py").exists():
-        (folder / "config.json").unlink(missing_ok=True)
-        (folder / f"{MODULE}.py").unlink()
-    (folder / files.SETTINGS).unlink(missing_ok=True)
-
-
-def has_model_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-
-
-def has_sparse_adapter(folder: Path) -> bool:
-    path = folder / ADAPTER_CONFIG
-    return path.exists() and TYPE_SUFFIX in path.read_text("utf-8")
-
-
-def mixed_folder(folder: Path) -> ValueError:
-    return ValueError(
-        f"fulmen.hf: {folder} would hold both a whole model and an adapter with its own indexers, "
-        "and could not be opened. Save them to two folders."
-    )
-
-
-def read_adapter_config(path: str) -> Any:
-    import peft
-
-    fields = json.loads(Path(path).read_bytes())
-    fields["peft_type"] = fields["peft_type"].removesuffix(TYPE_SUFFIX)
-    return peft.PeftConfig.from_peft_type(**fields)
+def _clear(folder: Path) -> None:
+    """Takes away what an earlier save of this adapter opens by."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    if not has_model_weights(folder):
+        own = ["config.json", f"{MODULE}.py"] if (folder / f"{MODULE}.py").exists() else []
+        for name in (*own, files.SETTINGS):
+            (folder / name).unlink(missing_ok=True)

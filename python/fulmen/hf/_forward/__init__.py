@@ -1,0 +1,1 @@
+"""Runs the layers of one forward pass, with its observers and its loss."""

@@ -1,0 +1,1 @@
+"""Opens saved models, by fulmen.hf.from_pretrained or by an Auto class."""

@@ -1,0 +1,1 @@
+"""What `prepare` adds to a trainer."""

@@ -1,1 +1,0 @@
-"""What training adds around the forward pass of fulmen.hf._inference."""
