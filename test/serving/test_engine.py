@@ -124,6 +124,13 @@ def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
         written = table = 0
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "vllm":  # its body holds the step
+                with self:
+                    return op._op_dk(
+                        getattr(torch._C.DispatchKey, args[0].device.type.upper()),
+                        *args,
+                        **kwargs or {},
+                    )
             result = op(*args, **kwargs or {})
             if not op.is_view and not op._schema.is_mutable:
                 tensors = [t for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t)]

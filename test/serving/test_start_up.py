@@ -85,10 +85,12 @@ def test_a_folder_is_refused_by_name(saved, tmp_path, kind):
         configured(tmp_path)
 
 
-def test_format_version_1_is_refused_until_it_is_saved_again(tmp_path):
+@pytest.mark.parametrize("implementation", ["auto", "vllm"])
+def test_format_version_1_does_not_open_until_it_is_saved_again(tmp_path, implementation):
     old = Path(__file__).parents[1] / "checkpoint_v1"
-    with pytest.raises(ValueError, match="format version 1 .*fulmen.hf.from_pretrained"):
-        configured(old)
+    with pytest.raises((KeyError, ValueError), match="indexer"):
+        vllm.LLM(str(old), skip_tokenizer_init=True, model_impl=implementation)
+    vllm.distributed.cleanup_dist_env_and_memory()
     hf.from_pretrained(old).save_pretrained(tmp_path)
     assert configured(tmp_path).model_config.architecture == "FulmenForCausalLM"
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from .._format import files
 from .._format.config import IndexerConfig
-from .._format.model_config import SparseConfig
 from ..nn._config import check_stage
 from ._families import Family, family_of
 from ._hooks import Hooks
 from ._indexers import ATTRIBUTE, Indexers, attached_to, indexers_of, inner_model
 from ._inputs.masks import padding_mask_for_generate
+from ._model_config import SparseConfig
 from ._parallel import agree_on, is_sharded
 from ._peft import is_peft_model
 from ._saving.adapters import fingerprint

@@ -33,8 +33,7 @@ def register() -> None:
         from vllm import ModelRegistry
         from vllm.model_executor.models.config import register_model_config
 
-        from ._settings import ARCHITECTURE, EngineSettings, refuse_format_version_1
+        from ._settings import ARCHITECTURE, EngineSettings
 
         ModelRegistry.register_model(ARCHITECTURE, f"{__name__}._model:{ARCHITECTURE}")
         register_model_config(ARCHITECTURE, EngineSettings)
-        refuse_format_version_1()

@@ -5,7 +5,6 @@ from typing import Any
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.config.utils import is_runtime_default
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
-from vllm.transformers_utils import config as parsers
 
 from .._format.folders import is_adapter, newer_indexers
 
@@ -20,22 +19,6 @@ def refusal(what: str) -> ValueError:
 def check_architecture(config: dict[str, Any]) -> None:
     if config.get("architectures") != [ARCHITECTURE]:
         raise refusal(f"a model that is no causal language model ({config.get('architectures')})")
-
-
-def refuse_format_version_1() -> None:
-    """Such a folder names its base's architecture, so only the reader of config.json sees it."""
-    stock: Any = type(parsers.get_config_parser("hf"))
-
-    class Parser(stock):
-        def parse(self, *args: Any, **options: Any) -> Any:
-            fields, config = super().parse(*args, **options)
-            if fields.get("fulmen", {}).get("format_version") == 1:
-                advice = "open it with fulmen.hf.from_pretrained, and save it again"
-                raise refusal(f"a folder of format version 1 ({advice})")
-            return fields, config
-
-    # register_config_parser would warn at every start, whatever the model.
-    parsers._CONFIG_FORMAT_TO_CONFIG_PARSER["hf"] = Parser
 
 
 class EngineSettings(VerifyAndUpdateConfig):

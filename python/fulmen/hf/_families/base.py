@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 
 from ..._format import entry
 from ..._format.config import IndexerConfig, size_of, states_rotation
-from ..._format.model_config import make_plain, make_sparse
 from ...nn._candidates import Candidates
 from ...nn._config import SelectionConfig
 from ...nn._step import Index, KeyCache, Operands
@@ -17,6 +16,7 @@ from .. import _compat
 from .._errors import refusal, refuse_where
 from .._inputs.call import LayerCall
 from .._inputs.masks import Padding, in_chunks, within
+from .._model_config import make_plain, make_sparse
 from .._parallel import head_group, is_sharded
 from .quantized import widen
 

@@ -6,7 +6,10 @@ from typing import Any
 import transformers
 
 from ..._format import entry
-from ..._format.model_config import (
+from .. import _compat
+from .._attach import attach
+from .._errors import refusal
+from .._model_config import (
     AUTO_CLASSES,
     FACTORIES,
     MODEL_TYPE,
@@ -14,9 +17,6 @@ from ..._format.model_config import (
     plain_copy,
     sparse_class,
 )
-from .. import _compat
-from .._attach import attach
-from .._errors import refusal
 from .pretrained import open_with_config
 
 

@@ -18,11 +18,11 @@ from ..._format.folders import (
     refuse_unfinished,
     saved_indexers,
 )
-from ..._format.model_config import MODEL_TYPE, plain_copy
 from .. import _compat
 from .._attach import attach, load
 from .._families import IMPLEMENTATION, family_of
 from .._indexers import attached_to, indexers_of, inner_model
+from .._model_config import MODEL_TYPE, plain_copy
 from .._saving.adapters import TYPE_SUFFIX, fingerprint
 from .stored_indexers import restore_from_weights
 

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from ..._format import files
 from ..._format.folders import ADAPTER_CONFIG, has_model_weights, mixed_folder
-from ..._format.model_config import MODULE
 from .._indexers import Indexers
+from .._model_config import MODULE
 
 CARD = "README.md"
 # PEFT's own loaders would leave the indexers out. They fail on an unknown type, and quote it.

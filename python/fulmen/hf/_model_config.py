@@ -24,7 +24,7 @@ AUTO_CLASSES = {
     "ForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
     "": "MODEL_MAPPING",
 }
-FACTORIES: dict[str, type] = {}  # by those ends. They make models, so fulmen.hf puts them here.
+FACTORIES: dict[str, type] = {}  # by those ends. They make models, so _opening/auto.py adds them.
 # A family's own class takes any model type, but fails on this name for its weights, and quotes it.
 NOT_A_FILE = (
     "This model has sparse attention, which its base class would ignore. Open it with "
