@@ -8,8 +8,10 @@ VLLM ?= vllm==0.36.0
 VLLM_VENV ?= .venv-vllm
 # 7.5 is there to be left out, as from the list in NVIDIA's containers.
 CUDA_ARCHS ?= 7.5 8.0 9.0
-OLDEST_SAMPLE ?= test/operators/test_{matmul,indexer_edges,key_ranges}.py \
-	test/nn/test_{collect_losses,sparse_layer_state}.py
+OLDEST_SAMPLE ?= test/operators/test_{matmul,compiled_products,indexer_edges,key_ranges}.py \
+	test/nn/test_{collect_losses,sparse_layer_state}.py \
+	test/hf/forward/test_training.py::test_a_compiled_model_is_one_graph \
+	test/hf/forward/test_outputs.py::test_steps_over_a_static_cache_compile_once
 CTEST_CMD ?= ctest --test-dir build/kernels --output-on-failure --parallel 4
 
 # With the default shell, some versions of make look commands up in the PATH that they started with.

@@ -42,9 +42,8 @@ class Hooks:
             before.append((model.base_model, self.pass_inputs_down))
         return [
             *(module.register_forward_pre_hook(hook, with_kwargs=True) for module, hook in before),
-            decoder.register_forward_hook(
-                self.end, with_kwargs=True, prepend=True
-            ),  # before FSDP's
+            # Before FSDP's own, so that it still sees the loss.
+            decoder.register_forward_hook(self.end, with_kwargs=True, prepend=True),
             model.register_forward_hook(self.add_to_output, with_kwargs=True),
         ]
 
