@@ -32,8 +32,7 @@ demo: build
 
 demo-convert: build
 	rm -rf out/demo && mkdir -p out && python examples/corpus.py > out/manual.txt
-	fulmen convert HuggingFaceTB/SmolLM2-135M --data out/manual.txt --out out/demo \
-		--tokens 512 --warmup-steps 400 --tune-steps 0 --eval-sequences 1
+	fulmen convert HuggingFaceTB/SmolLM2-135M --data out/manual.txt --out out/demo --eval-sequences 1
 
 # Spinning threads of one worker would starve the other. Reordering would leave the files with few,
 # long tests to the end.

@@ -3,6 +3,7 @@
 
 import argparse
 import bz2
+import dataclasses
 import functools
 import html
 import importlib.metadata
@@ -11,17 +12,24 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import fulmen.hf
 import torch
 import transformers
-from fulmen.hf._evaluation import kinds, lengths
+from fulmen.hf._evaluation import kinds, lengths, lookups
 from generate import ROUNDS, STEPS, Decoding, compare, remove_attention
 from measure import Report, now
 
 WIKIPEDIA = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
 TUNED_ON = 2  # so many of its first articles served to choose the recipe
 PROMPT_ROUNDS = 3
+# Rows that neither the report nor the choice of the recipe has seen.
+ROW_FORMS = (
+    ("user {} has the token ", "\n"),
+    ("<tr><td>{}</td><td>", "</td></tr>\n"),
+    ("| {} | ", " |\n"),
+)
 
 
 @functools.cache
@@ -60,7 +68,7 @@ def losses(folder: str, kind: str, tokens: int, prompts: int) -> dict[str, float
         raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
     made = (lengths.make_prompt(texts[i], tokenizer, tokens // 16, i) for i in range(prompts))
     with kinds.attention(model, kind):
-        each = [lengths.run_prompt(model, prompt, model.device) for prompt in made]
+        each = [lengths.run_prompt(model, prompt, model.device)[0] for prompt in made]
     return {task: fmean(found[task] for found in each) for task in lengths.TASKS}
 
 
@@ -79,6 +87,25 @@ def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> No
             else:
                 closed = kinds.gap_closed(found, lengths.LEAST_GAP)
                 report.add("gap closed", closed or 0, at_least=0.9)
+
+
+def tables(report: Report, folder: str, tokens: int, prompts: int) -> None:
+    """Half of the prompts have keys and values of hex digits, and half have made-up words."""
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
+    with mock.patch.object(lookups, "ROW_FORMS", ROW_FORMS):
+        numbers = range(100, 100 + prompts)
+        quizzes = [lookups.make_quiz("tables", tokenizer, tokens, tokens // 16, n) for n in numbers]
+    indexers, found = fulmen.hf.indexers_of(model), {}
+    for name, tail in {"dense": 0, "without the tail": 0, "sparse": indexers.tail}.items():
+        indexers.config = dataclasses.replace(indexers.config, tail=tail)
+        with kinds.attention(model, "dense" if name == "dense" else "sparse"):
+            answers = [x for quiz in quizzes for x in lengths.run_quiz(model, quiz, model.device)]
+        report.begin(f"{name}: {len(answers)} lookups in {prompts} tables of {tokens} tokens")
+        found[name] = [fmean(column) for column in zip(*answers, strict=True)]
+        report.add("loss", found[name][0])
+        report.add("right answers", found[name][1])
+    report.add("loss above dense", found["sparse"][0] - found["dense"][0], at_most=0.15)
+    report.add("right answers, over dense", found["sparse"][1] / found["dense"][1], at_least=0.85)
 
 
 def with_static_cache(run: Decoding, tokens: int) -> Decoding:
@@ -120,11 +147,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--speed", action="store_true", help="instead of the quality")
+    parser.add_argument("--tables", action="store_true", help="lookups, instead of prose")
     options = parser.parse_args()
     Path("out").mkdir(exist_ok=True)
     report = Report(Path("out/converted.json"), {"threads": torch.get_num_threads()})
     if options.speed:
         speed(report, options.folders[0], options.tokens)
+    elif options.tables:
+        tables(report, options.folders[0], options.tokens, options.prompts)
     else:
         quality(report, options.folders, options.tokens, options.prompts)
 

@@ -26,6 +26,7 @@ struct Kernels {
   void (*finish_projection)(const ProjectionParams&);
   void (*key_ranges)(const KeyRangeParams&);
   void (*block_keys)(const BlockKeyParams&);
+  void (*tail_keys)(const TailKeyParams&);
 };
 
 }  // namespace fulmen

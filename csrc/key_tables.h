@@ -1,4 +1,4 @@
-// The tables that say which keys a query sees: key_ranges' and block_keys'.
+// The tables that say which keys a query sees: key_ranges', block_keys' and the tail's.
 #pragma once
 
 #include "csrc/mask.h"
@@ -62,6 +62,31 @@ struct KeyRangeParams {
 // Each slot's key, or -1.
 struct BlockKeyParams : Mask {
   int32_t* listed = nullptr;  // [B,Sq,slots]
+};
+
+// A sample of the keys that a query sees and has not selected. Its range is cut into at most `size`
+// runs of a power of two, and one key of each stands for its run.
+struct TailKeyParams : Mask {
+  int64_t size = 0;
+  uint32_t seed = 0;
+  int32_t* listed = nullptr;    // [B,Sq,size], with -1 for an empty slot
+  float* log_weight = nullptr;  // [B,Sq]: of a run's length
+
+  FULMEN_HOST_DEVICE int run_bits(Span seen) const {
+    int bits = 0;
+    while ((size << bits) < seen.size()) ++bits;
+    return bits;
+  }
+
+  // By a hash, since a fixed place in each run would meet one column of a table's rows.
+  FULMEN_HOST_DEVICE int32_t sample(Span seen, int bits, int64_t run) const {
+    uint32_t hash = (static_cast<uint32_t>(run) + seed * 0x85EBCA6Bu) * 0x9E3779B1u;
+    hash = (hash ^ hash >> 15) * 0x2C1B3C6Du;
+    const int64_t key = seen.begin + (run << bits) + (int64_t{hash} >> (32 - bits));
+    return static_cast<int32_t>(key < seen.end ? key : -1);
+  }
+
+  FULMEN_HOST_DEVICE static float log_of(int bits) { return 0.693147181f * bits; }
 };
 
 }  // namespace fulmen

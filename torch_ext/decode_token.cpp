@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "torch_ext/backends.h"
+#include "torch_ext/key_tables.h"
 #include "torch_ext/mask_arguments.h"
+#include "torch_ext/merge_attention.h"
 #include "torch_ext/projection.h"
 
 namespace fulmen {
@@ -25,7 +27,7 @@ Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const Option
                     const Tensor& index_keys, const Tensor& q, const Tensor& k, const Tensor& v,
                     double scale, int64_t topk, int64_t block_size, int64_t keep_first,
                     int64_t keep_last, const OptionalTensor& key_range,
-                    const OptionalTensor& block_start) {
+                    const OptionalTensor& block_start, int64_t tail, int64_t seed) {
   const Checker check("_decode_token", "x", x);
   check.that(!has_derivative(q) && !has_derivative(k) && !has_derivative(v),
              "it has no backward pass, and no forward-mode derivative");
@@ -51,6 +53,7 @@ Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const Option
              "topk should be at least 1, and below the number of blocks, got ", topk);
   check.that(keep_first >= 0 && keep_last >= 0 && keep_first <= topk - keep_last,
              "keep_first and keep_last should fit in topk");
+  check.that(tail >= 0 && tail <= kSpareSlots, "tail should lie in [0, ", kSpareSlots, "]");
   check.addressable({batch, keys, heads, std::max(q.size(3), v.size(3))});
   MaskArguments seen{.key_range = key_range, .block_size = block_size, .block_start = block_start};
   Mask mask = seen.checked(check, x, SymInt(keys));
@@ -63,14 +66,23 @@ Tensor decode_token(const Tensor& x, const OptionalTensor& q_input, const Option
   const Backend backend(q);
   backend->indexer({mask, index}, TopkJob{topk, view_of(selected), keep_first, keep_last});
 
-  Tensor out = new_output(q, {batch, 1, heads, v.size(3)}, q.scalar_type());
-  const Tensor lse = new_output(q, {batch, heads, 1}, at::kFloat);
-  mask.indices = view_of(selected), mask.slots = topk * block_size;
-  AttentionParams p{mask, heads, k.size(1), q.size(3), v.size(3)};
-  p.q = with_heads_last(q), p.k = with_heads_last(k), p.v = with_heads_last(v);
-  p.scale = scale, p.out = view_of(out), p.lse = view_of(lse);
-  backend->attention(p);
-  return out;
+  const auto attend = [&](const Tensor& listed, int64_t size) {
+    const Tensor out = new_output(q, {batch, 1, heads, v.size(3)}, q.scalar_type());
+    const Tensor lse = new_output(q, {batch, heads, 1}, at::kFloat);
+    AttentionParams p{mask, heads, k.size(1), q.size(3), v.size(3)};
+    p.indices = view_of(listed), p.slots = listed.size(2) * size, p.block_size = size;
+    if (size == 1) p.block_start = {};
+    p.q = with_heads_last(q), p.k = with_heads_last(k), p.v = with_heads_last(v);
+    p.scale = scale, p.out = view_of(out), p.lse = view_of(lse);
+    backend->attention(p);
+    return std::pair{out, lse};
+  };
+  const auto [out, lse] = attend(selected, block_size);
+  if (tail == 0) return out;
+  const auto [sampled, log_weight] =
+      tail_keys(selected, key_range, block_size, block_start, keys, tail, seed);
+  const auto [tail_out, tail_lse] = attend(sampled, 1);
+  return std::get<0>(merge_attention(out, lse, tail_out, tail_lse.add_(log_weight)));
 }
 
 }  // namespace
@@ -81,7 +93,7 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       "Tensor norm_bias, Tensor ww, Tensor? w_bias, Tensor? cos, Tensor? sin, float eps, "
       "bool normalize_input, bool interleaved, Tensor(a!) index_keys, Tensor q, Tensor k, "
       "Tensor v, float scale, int topk, int block_size, int keep_first, int keep_last, "
-      "Tensor? key_range, Tensor? block_start) -> Tensor");
+      "Tensor? key_range, Tensor? block_start, int tail, int seed) -> Tensor");
   library.impl("_decode_token", torch::dispatch(c10::DispatchKey::CPU, decode_token));
 }
 

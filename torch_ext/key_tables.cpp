@@ -1,4 +1,5 @@
-// The operators under key_ranges and block_keys, whose Python functions check the options.
+// The operators under key_ranges and block_keys, whose Python functions check the options, and the
+// one that samples a sparse layer's tail.
 #include "torch_ext/key_tables.h"
 
 #include "torch_ext/backends.h"
@@ -90,6 +91,25 @@ Tensor block_keys(const Tensor& blocks, int64_t block_size, SymInt keys,
 
 }  // namespace
 
+std::tuple<Tensor, Tensor> tail_keys(const Tensor& selected, const OptionalTensor& key_range,
+                                     int64_t block_size, const OptionalTensor& block_start,
+                                     SymInt keys, int64_t size, int64_t seed) {
+  const Checker check("_tail_keys", "selected", selected);
+  check.shape("selected", selected, "[B,Sq,K]", {kAny, kAny, kAny});
+  check.that(size >= 1 && size <= kSpareSlots, "size should lie in [1, ", kSpareSlots, "], got ",
+             size);
+  if (!selected.is_meta()) checked_size(check, "keys", keys, 0);
+  MaskArguments mask{selected, key_range, !key_range, block_size, block_start};
+  TailKeyParams p{mask.checked(check, selected, keys), size, static_cast<uint32_t>(seed)};
+  const SymInt batch = selected.sym_size(0), queries = selected.sym_size(1);
+  const Tensor listed = new_output(selected, {batch, queries, size}, at::kInt);
+  const Tensor log_weight = new_output(selected, {batch, 1, queries}, at::kFloat);
+  if (selected.is_meta() || listed.numel() == 0) return {listed, log_weight};
+  p.listed = listed.data_ptr<int32_t>(), p.log_weight = log_weight.data_ptr<float>();
+  Backend(selected)->tail_keys(p);
+  return {listed, log_weight};
+}
+
 Tensor new_key_ranges(const Tensor& like, const SymInt& batch, const SymInt& queries,
                       KeyRangeParams p) {
   Tensor ranges = new_output(like, {batch, queries, 2}, at::kInt);
@@ -112,6 +132,9 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       "_key_ranges(Tensor like, bool? are_positions, SymInt queries, SymInt? keys, bool causal, "
       "SymInt? window, SymInt ratio, SymInt? offset, Tensor? offsets, Tensor? cu_seqlens_q, "
       "Tensor? cu_seqlens_k) -> Tensor");
+  define_kernel<tail_keys>(library,
+                           "_tail_keys(Tensor selected, Tensor? key_range, int block_size, Tensor? "
+                           "block_start, SymInt keys, int size, int seed) -> (Tensor, Tensor)");
   define_front<block_keys>(library,
                            "_block_keys(Tensor blocks, int block_size, SymInt keys, "
                            "Tensor? key_range, bool causal, Tensor? block_start) -> Tensor");

@@ -57,18 +57,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> merge_backward(const Tensor& out_a, c
   return {d_out_a, d_lse_a, d_out_b, d_lse_b};
 }
 
-std::tuple<Tensor, Tensor> merge_attention(const Tensor& given_a, const Tensor& lse_a,
-                                           const Tensor& given_b, const Tensor& lse_b) {
-  const Tensor out_a = autocast_operand(given_a), out_b = autocast_operand(given_b);
-  const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
-  if (!in_torch_func() &&
-      std::ranges::none_of(at::TensorList{out_a, lse_a, out_b, lse_b}, has_tangent)) {
-    return call<merge_kernel>("fulmen::_merge_attention", out_a, lse_a, out_b, lse_b);
-  }
-  checked_branches({"merge_attention", "out_a", out_a}, out_a, lse_a, out_b, lse_b, false);
-  return merge_by_formula(out_a, lse_a, out_b, lse_b);
-}
-
 }  // namespace
 
 std::tuple<Tensor, Tensor> merge_by_formula(const Tensor& out_a, const Tensor& lse_a,
@@ -90,6 +78,18 @@ std::tuple<Tensor, Tensor> merge_by_formula(const Tensor& out_a, const Tensor& l
   };
   return {(part(out_a, a, mass_a) + part(out_b, b, mass_b)).to(out_a.scalar_type()).contiguous(),
           at::where(is_empty, kEmpty, level + total.log()).contiguous()};
+}
+
+std::tuple<Tensor, Tensor> merge_attention(const Tensor& given_a, const Tensor& lse_a,
+                                           const Tensor& given_b, const Tensor& lse_b) {
+  const Tensor out_a = autocast_operand(given_a), out_b = autocast_operand(given_b);
+  const auto has_tangent = [](const Tensor& t) { return t._fw_grad(0).defined(); };
+  if (!in_torch_func() &&
+      std::ranges::none_of(at::TensorList{out_a, lse_a, out_b, lse_b}, has_tangent)) {
+    return call<merge_kernel>("fulmen::_merge_attention", out_a, lse_a, out_b, lse_b);
+  }
+  checked_branches({"merge_attention", "out_a", out_a}, out_a, lse_a, out_b, lse_b, false);
+  return merge_by_formula(out_a, lse_a, out_b, lse_b);
 }
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {

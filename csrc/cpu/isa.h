@@ -34,5 +34,5 @@ _Pragma(FULMEN_STRING(GCC target(FULMEN_TARGET)))
     // clang-format off
 const fulmen::Kernels fulmen::cpu::FULMEN_ISA::kKernels = {
     FULMEN_STRING(FULMEN_ISA), indexer, scale, attention, product, repeat, repeat_backward,
-    quantize, merge, finish_projection, key_ranges, block_keys};
+    quantize, merge, finish_projection, key_ranges, block_keys, tail_keys};
 // clang-format on

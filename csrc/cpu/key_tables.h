@@ -1,4 +1,4 @@
-// key_ranges and block_keys.
+// key_ranges, block_keys and the tail's keys.
 #pragma once
 
 #include "csrc/cpu/simd/loops.h"
@@ -58,6 +58,25 @@ inline void block_keys(const BlockKeyParams& p) {
         at.store(to, keys - begin < seen ? Vec<int32_t>(keys) : splat(-1));
       });
     }
+  });
+}
+
+inline void tail_keys(const TailKeyParams& given) {
+  const SerialIfSmall serial(4.0 * given.batch * given.queries * (given.size + given.slots));
+  run_tasks_in_runs(given.batch * given.queries, [&](int64_t row, int) {
+    const TailKeyParams p = given;  // which the stores cannot alias
+    const KeyList list = p.list(row / p.queries, row % p.queries);
+    const int bits = p.run_bits(list.seen);
+    int32_t* to = p.listed + row * p.size;
+    for (int64_t run = 0; run < p.size; ++run) to[run] = p.sample(list.seen, bits, run);
+    for (int64_t i = 0; i * p.block_size < p.slots; ++i) {
+      const Span selected = list.block(i);
+      for (int64_t key = selected.begin; key < selected.end; ++key) {
+        int32_t& slot = to[(key - list.seen.begin) >> bits];
+        slot = slot == key ? -1 : slot;
+      }
+    }
+    p.log_weight[row] = p.log_of(bits);
   });
 }
 

@@ -17,9 +17,10 @@ void merge(const MergeParams& params);
 void finish_projection(const ProjectionParams& params);
 void key_ranges(const KeyRangeParams& params);
 void block_keys(const BlockKeyParams& params);
+void tail_keys(const TailKeyParams& params);
 
 inline constexpr Kernels kKernels = {
-    "cuda",          indexer,  scale, attention,         product,    repeat,
-    repeat_backward, quantize, merge, finish_projection, key_ranges, block_keys};
+    "cuda", indexer,           scale,      attention,  product,  repeat, repeat_backward, quantize,
+    merge,  finish_projection, key_ranges, block_keys, tail_keys};
 
 }  // namespace fulmen::cuda

@@ -1,4 +1,4 @@
-// key_ranges and block_keys.
+// key_ranges, block_keys and the tail's keys.
 #include "csrc/cuda/block.cuh"
 #include "csrc/cuda/kernels.h"
 
@@ -65,6 +65,31 @@ list_keys(const BlockKeyParams p) {
   });
 }
 
+FULMEN_KERNEL(kThreads)
+sample_tail(const TailKeyParams p) {
+  for_each_in_grid(p.batch * p.queries * p.size, [&](int64_t i) {
+    const int64_t row = i / p.size, run = i % p.size;
+    const Span seen = p.visible(row / p.queries, row % p.queries);
+    const int bits = p.run_bits(seen);
+    p.listed[i] = p.sample(seen, bits, run);
+    if (run == 0) p.log_weight[row] = p.log_of(bits);
+  });
+}
+
+// It only stores, so a key that is selected twice makes no race that matters.
+FULMEN_KERNEL(kThreads)
+drop_selected(const TailKeyParams p) {
+  for_each_in_grid(p.batch * p.queries * p.slots, [&](int64_t i) {
+    const int64_t row = i / p.slots;
+    const KeyList list = p.list(row / p.queries, row % p.queries);
+    const int64_t key = list.key(i % p.slots);
+    if (key < 0) return;
+    const int bits = p.run_bits(list.seen);
+    const int64_t run = (key - list.seen.begin) >> bits;
+    if (p.sample(list.seen, bits, run) == key) p.listed[row * p.size + run] = -1;
+  });
+}
+
 }  // namespace
 
 void key_ranges(const KeyRangeParams& p) {
@@ -77,6 +102,11 @@ void key_ranges(const KeyRangeParams& p) {
 
 void block_keys(const BlockKeyParams& p) {
   launch(list_keys, blocks_for(p.batch * p.queries * p.slots), kThreads, 0, p);
+}
+
+void tail_keys(const TailKeyParams& p) {
+  launch(sample_tail, blocks_for(p.batch * p.queries * p.size), kThreads, 0, p);
+  launch(drop_selected, blocks_for(p.batch * p.queries * p.slots), kThreads, 0, p);
 }
 
 }  // namespace fulmen::cuda

@@ -404,6 +404,30 @@ def sparse_attention(
     return torch.einsum("btngs,btsnd->btngd", weights, values).flatten(2, 3), lse
 
 
+def attention_with_tail(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    tail: int,
+    seed: int = 0,
+    key_range: Tensor | None = None,
+) -> Tensor:
+    """A sparse layer's output under the setting `tail`. Without a `key_range` it is causal."""
+    seen = _seen(q, k, None, key_range, None)
+    place, keys = seen.cumsum(2) - 1, torch.arange(k.shape[1], device=q.device)
+    bits = (seen.sum(2, keepdim=True) > tail << torch.arange(32, device=q.device)).sum(2, True)
+    mixed = ((place >> bits) + seed * 0x85EBCA6B) % 2**32 * 0x9E3779B1 % 2**32
+    mixed = (mixed ^ mixed >> 15) * 0x2C1B3C6D % 2**32
+    is_sampled = place % 2**bits == mixed >> 32 - bits
+    is_selected = (indices[..., None] == keys).any(2)
+    logits = scale * _products(q, k, None) + (bits * math.log(2) * ~is_selected)[:, :, None]
+    p, _ = _softmax(logits, seen & (is_selected | is_sampled), None)
+    return torch.einsum("bths,bshd->bthd", p.to(v.dtype), _for_each_head(v, q))
+
+
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -55,6 +55,15 @@ def test_indexers_rotate_only_if_the_warm_up_shows_every_distance():
     assert not rotation(transformers.GPT2Config(), context=1024)
 
 
+def test_a_conversion_s_tail_follows_its_top_k():
+    config = hf.IndexerConfig.recommended(transformers.LlamaConfig(), 512, context=8192)
+    assert [dataclasses.replace(config, topk=n).resolved().tail for n in (512, 9)] == [512, 9]
+    saved = entry.written(config, "sparse")
+    assert saved["format_version"] == 3 and entry.read(saved, "")[0] == config
+    plain = hf.IndexerConfig.recommended(transformers.LlamaConfig())
+    assert plain.tail == 0 and entry.written(plain, "sparse")["format_version"] == 2
+
+
 def test_a_query_selects_at_least_256_blocks():
     configs = (hf.IndexerConfig(**SIZES | {"topk": n}) for n in (511, 512, 1023, 1024, 8192))
     assert [config.resolved().block_size for config in configs] == [1, 2, 2, 4, 4]

@@ -72,6 +72,10 @@ TEST_P(Rows, KeyTables) {
     keys.key_range = ranges.view(), keys.indices = blocks.randomise(-1, 90, 1).view();
     keys.slots = 15, keys.block_size = 5;
     kernels().block_keys(keys);
+    Array sampled(Dtype::kInt32, {2, queries, 7}), weights(Dtype::kFloat32, {2, queries});
+    const TailKeyParams tail{keys, 7, 3, reinterpret_cast<int32_t*>(sampled.data()),
+                             reinterpret_cast<float*>(weights.data())};
+    kernels().tail_keys(tail);
 
     for (int64_t i = 0; i < ids.size(); ++i) {
       const int64_t t = i % queries, first = t / 300 * 300;
@@ -80,6 +84,13 @@ TEST_P(Rows, KeyTables) {
       for (int64_t slot = 0; slot < 15; ++slot) {
         const double key = 5 * blocks.get(3 * i + slot / 5) + slot % 5;
         ASSERT_EQ(listed.get(15 * i + slot), key >= first && key <= t ? key : -1);
+      }
+      const int bits = tail.run_bits({first, t + 1});
+      ASSERT_EQ(weights.get(i), tail.log_of(bits));
+      for (int64_t run = 0; run < 7; ++run) {
+        int32_t key = tail.sample({first, t + 1}, bits, run);
+        for (int64_t slot = 0; slot < 15; ++slot) key = listed.get(15 * i + slot) == key ? -1 : key;
+        ASSERT_EQ(sampled.get(7 * i + run), key);
       }
     }
   }

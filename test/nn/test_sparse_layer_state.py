@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 VERSION_1 = Path(__file__).parents[1] / "state_dict_v1"
 VERSION_2 = Path(__file__).parents[1] / "state_dict_v2"
+VERSION_3 = Path(__file__).parents[1] / "state_dict_v3"
 SETTINGS = {"stage": "sparse", "topk": 11, "keep_first": 1, "keep_last": 3, "block_size": 2}
 
 
@@ -82,7 +83,9 @@ def test_a_state_dict_without_settings_loads_strictly(form, tmp_path):
 def test_a_state_dict_with_settings_loads():
     layer = layer_with()
     layer.load_state_dict(safetensors.torch.load_file(VERSION_2 / "layer.safetensors"))
-    assert settings_of(layer) == SETTINGS
+    assert settings_of(layer) == SETTINGS and layer.tail == 0
+    layer.load_state_dict(safetensors.torch.load_file(VERSION_3 / "layer.safetensors"))
+    assert settings_of(layer) == SETTINGS and layer.tail == 7
 
 
 @pytest.mark.parametrize("text", [b"", b"[1]", b'{"stage": "sparse", "later": 1}', b"\xff"])

@@ -62,6 +62,8 @@ def sparse_tokens(model):
         ),
         ("mistral", {"sliding_window": 37}, {"block_size": 2, "rope_dim": 4}),
         ("mistral", {"sliding_window": 37}, {"block_size": 2}),
+        ("mistral", {"sliding_window": 37}, {"tail": 5}),
+        ("llama", {"num_hidden_layers": 3}, {"tail": 12, "block_size": 2, "share_every": 2}),
     ],
 )
 def test_chunks_prefix_hits_preemption_and_mixed_batches(

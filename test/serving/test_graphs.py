@@ -42,6 +42,7 @@ class Graph(TorchDispatchMode):
     ("family", "sizes", "settings"),
     [
         ("llama", {}, {"block_size": 4}),
+        ("llama", {}, {"topk": 4, "tail": 3}),
         ("mistral", {"sliding_window": 11}, {"topk": 6, "rope_dim": 4, "hadamard": True}),
     ],
 )

@@ -27,6 +27,7 @@ class IndexerConfig(SelectionConfig):
     block_size: int | None = setting(int, None, (1, LARGEST_BLOCK), v1=1)  # type: ignore[assignment]
     keep_first: int | None = setting(int, None, (0, MOST_KEPT), v1=0)  # type: ignore[assignment]
     keep_last: int | None = setting(int, None, (0, MOST_KEPT), v1=0)  # type: ignore[assignment]
+    tail: int | None = setting(int, 0, (0, MOST_KEPT), may_follow=True)  # type: ignore[assignment]
     rope_dim: int = setting(int, 0, (0, MOST_CHANNELS), fixed=True)
     rope_base: float = setting(float, 10000.0, (1, 1e15), fixed=True)
     normalize_input: bool = setting(bool, True, fixed=True, v1=False)
@@ -63,7 +64,7 @@ class IndexerConfig(SelectionConfig):
 
         A `context` says that the warm-up will be `prepare`'s, whose jumps can show every distance
         that the model takes. Only then is it safe for the indexers to rotate, which lets them tell
-        near keys from far ones."""
+        near keys from far ones. They also get a tail as large as the top-k."""
         heads, hidden_size = (
             size_of(model_config, n) for n in ("num_attention_heads", "hidden_size")
         )
@@ -83,6 +84,7 @@ class IndexerConfig(SelectionConfig):
         if base and changes.get("rope_dim") != 0 and changes.get("position_jump", reach) >= reach:
             rope_dim = config.head_dim // 4 * 2
             chosen = {"rope_dim": rope_dim, "rope_base": base, "position_jump": reach}
+        chosen["tail"] = None
         return replace(config, **chosen | changes)
 
     def resolved(self) -> "IndexerConfig":
@@ -102,6 +104,7 @@ class IndexerConfig(SelectionConfig):
             "block_size": size,
             "keep_first": first,
             "keep_last": last,
+            "tail": given(self.tail, min(self.topk, MOST_KEPT)),
             "distill_shared": given(self.distill_shared, self.share_every > 1),
             # The last block that is kept may hold one key.
             "loss_skips_last": given(self.loss_skips_last, min(32, max(last - size + 1, 0))),

@@ -12,10 +12,11 @@ IN_VERSION_1 = (
 )
 
 
-def written(config: IndexerConfig, stage: str, version: int = 2) -> dict[str, Any]:
+def written(config: IndexerConfig, stage: str, has_rotation_tensor: bool = False) -> dict[str, Any]:
     """With the value of each setting that follows the others, so that no later rule changes it."""
     values = asdict(config.resolved())
     derived = [name for name, value in values.items() if getattr(config, name) != value]
+    version = 3 if has_rotation_tensor or values["tail"] else 2  # the oldest that can hold it
     return {"format_version": version, "stage": stage, **values, "followers": derived}
 
 

@@ -274,6 +274,7 @@ for packet, rule in {
     ops._product: product,
     ops._cann_key_ranges: replicated,
     ops._key_ranges: replicated,
+    ops._tail_keys: replicated,
     ops._listed_keys: by_rows("bt"),
     ops._feeds_repeat: replicated,
     ops._feeds_repeat_backward: replicated,

@@ -68,7 +68,8 @@ def _install(outer: nn.Module, indexers: Indexers) -> None:
     family.install(indexers.layers)
     family.publish(indexers.config, indexers.stage)
     family.replace(model, "save_pretrained", Methods(model).save_pretrained)
-    family.replace(model, "modules", Methods(model).modules)
+    for part in dict.fromkeys([model, model.base_model]):  # PEFT may wrap either
+        family.replace(part, "modules", Methods(part).modules)
     family.replace(model, "create_masks_for_generate", padding_mask_for_generate)
     indexers.hooks = [*Hooks(indexers).register(), *StateDictHooks(indexers).register()]
     vars(model.base_model)[ATTRIBUTE] = indexers

@@ -1,4 +1,7 @@
-"""The hooks on a model instance, in the order in which a forward pass meets them."""
+"""The hooks on a model instance, in the order in which a forward pass meets them.
+
+After `begin_layer` the layer's own forward updates its cache, and then calls forward_pass.py.
+"""
 
 import inspect
 from typing import Any
@@ -72,11 +75,11 @@ class Hooks:
         forward.observers = thread.observers
         if forward.observers is not None:
             forward.observers.begin(forward, input_ids)
-        elif family.makes_indexers and not family.shared_owners:
+        elif tokens.is_cpu and family.makes_indexers and not family.shared_owners:
             forward.fused_step = fused_step_for(forward, indexers.selection)
         if self._wants_loss(forward):
             if not torch.compiler.is_compiling():
-                indexers.training_check.check(is_saving=False)
+                indexers.training_check.check(is_final=False)
             forward.losses = LayerLosses(forward, family.shared_owners)
         return args, options | {CALL: forward}
 

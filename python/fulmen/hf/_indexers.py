@@ -62,6 +62,7 @@ class Indexers(nn.Module):
     """
 
     topk: int
+    tail: int
     share_every: int
     loss_weight: float
 

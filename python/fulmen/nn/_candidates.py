@@ -47,8 +47,10 @@ class Candidates:
         max_keys: int | None = None,
         *,
         relu: bool = True,
+        seed: int = 0,
     ) -> None:
         self.config, self.keys, self.key_range, self.relu = config, keys, key_range, relu
+        self.seed = seed  # of the tail, so that layers sample different keys
         self.max_keys = None if key_range is None else max_keys
         # From a range's own start, so that packing and padding change no selection.
         self.block_start: Tensor | None = None

@@ -26,11 +26,12 @@ class SelectionConfig:
     keep_first: int = setting(int, 0, (0, MOST_KEPT))
     keep_last: int = setting(int, 0, (0, MOST_KEPT))
     block_size: int = setting(int, 1, (1, LARGEST_BLOCK))
+    tail: int = setting(int, 0, (0, MOST_KEPT))  # the most of the other keys that are sampled
 
     def __post_init__(self) -> None:
         for each in fields(self):
             value, kind = getattr(self, each.name), each.metadata["kind"]
-            if value is None and each.default is None:
+            if value is None and (each.default is None or "may_follow" in each.metadata):
                 continue
             if expected := _unmet(value, kind, each.metadata["within"]):
                 problem = f"{each.name} should be {expected}, got {value!r:.40}"

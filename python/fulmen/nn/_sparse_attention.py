@@ -39,13 +39,14 @@ class SparseAttention(nn.Module):
       "sparse"  attention and the loss over the `topk` selected keys
 
     `topk`, `keep_first` and `keep_last` count tokens, rounded up to whole blocks of `block_size`.
-    The state dict holds them, and the stage.
+    Up to `tail` of the other keys are sampled to stand for the rest. The state dict holds these
+    settings, and the stage.
 
     The output's gradient never reaches the indexer, nor the loss's the model. A layer that takes
     another's indices needs no indexer. `head_group` shards the attention's heads over its ranks.
     """
 
-    topk, block_size = _setting("topk"), _setting("block_size")
+    topk, block_size, tail = _setting("topk"), _setting("block_size"), _setting("tail")
     keep_first, keep_last = _setting("keep_first"), _setting("keep_last")
 
     def __init__(
@@ -58,11 +59,12 @@ class SparseAttention(nn.Module):
         keep_first: int = 0,
         keep_last: int = 0,
         block_size: int = 1,
+        tail: int = 0,
     ) -> None:
         super().__init__()
         self.stage = stage
         self._config = SelectionConfig(
-            topk=topk, keep_first=keep_first, keep_last=keep_last, block_size=block_size
+            topk=topk, keep_first=keep_first, keep_last=keep_last, block_size=block_size, tail=tail
         )
         self.indexer, self.head_group = indexer, name_of(head_group, "head_group")
         self._kept: KeptLosses | None = None  # from the first collect_losses on
@@ -111,6 +113,7 @@ class SparseAttention(nn.Module):
         projects = self.indexer is not None and (selects or learns or cache is not None)
         self._check(x if projects else None, k, selects, cache, context, reduction)
 
+        given_range = key_range
         if context is not None:
             k, v = (context.gather(k),) * 2 if v is k else (context.gather(k), context.gather(v))
             key_range = context.key_ranges(device=q.device) if key_range is None else key_range
@@ -128,7 +131,8 @@ class SparseAttention(nn.Module):
         trains = learns and (torch.is_grad_enabled() or self._collects_gradients())
         grad_mode = torch.enable_grad if trains else torch.no_grad
         indexing = Indexing(project, cache, grad_mode, is_wanted=True, always_selects=selects)
-        operands = Operands(q, k, v, scale, key_range, sink, value_dim)
+        attended = given_range if indices is not None and stage == "sparse" else key_range
+        operands = Operands(q, k, v, scale, attended, sink, value_dim)
         candidates = Candidates(self._config, k.shape[1], key_range, max_keys)
         given = None if indices is None else Selection(indices, is_tokens=True)
         out, lse, index, selection = sparse_step(
@@ -144,7 +148,7 @@ class SparseAttention(nn.Module):
             teacher = Teacher(q, k, scale, lse, self.head_group)
             # A query that sees a key selects one, so only given indices need to be read.
             listed = None if indices is None else mask.indices
-            rows = count_nonempty_rows(q, k.shape[1], listed, key_range)
+            rows = count_nonempty_rows(q, k.shape[1], listed, attended)
             with grad_mode():
                 loss, loss_rows = _loss(index, teacher, candidates, mask, rows, reduction, context)
             if trains:

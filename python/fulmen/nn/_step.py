@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from .._attention import attention, merge_attention, sparse_attention
 from .._indexer import indexer_topk
+from .._library import ops
 from .._ranges import explicit_ranges
 from .._rows import RowSplit
 from .._tracing import is_exporting
@@ -91,7 +92,7 @@ def sparse_step(
                 return _in_parts(operands, candidates, index)
             selection = Selection(select(operands, candidates, index, indexing.ranks))
     mask = masks(operands, candidates, selection if is_sparse else None)[0]
-    return Step(*attend(operands, mask), index, selection)
+    return Step(*_attend_with_tail(operands, candidates, mask), index, selection)
 
 
 def _project_and_append(indexing: Indexing, keys_only: bool) -> Index | None:
@@ -178,6 +179,22 @@ def attend(operands: Operands, mask: Mask) -> tuple[Tensor, Tensor]:
     return (out, lse) if operands.window is None else merge_attention(out, lse, *operands.window)
 
 
+def _attend_with_tail(
+    operands: Operands, candidates: Candidates, mask: Mask
+) -> tuple[Tensor, Tensor]:
+    """Some heads spread their attention over thousands of keys, which any top-k drops. So a sample
+    of those joins the softmax, each key with the weight of the run of keys that it stands for."""
+    out, lse = attend(operands, mask)
+    if mask.indices is None or candidates.config.tail == 0:
+        return out, lse
+    selected = mask.indices, candidates.key_range, mask.block_size, mask.block_start
+    sampled, log_weight = ops._tail_keys.default(
+        *selected, candidates.keys, candidates.config.tail, candidates.seed
+    )
+    tail_out, tail_lse = attend(operands._replace(sink=None), Mask(indices=sampled))
+    return merge_attention(out, lse, tail_out, tail_lse + log_weight)
+
+
 def _keeps_all(candidates: Candidates) -> bool:
     """Dense attention then needs no scores. An exported program must serve every length."""
     if not candidates.can_be_dense or is_exporting():
@@ -185,21 +202,25 @@ def _keeps_all(candidates: Candidates) -> bool:
     return bool(candidates.config.in_blocks()[0] >= candidates.most_seen(candidates.keys))
 
 
+def _slots(candidates: Candidates) -> int:
+    return candidates.config.in_blocks()[0] + candidates.config.tail
+
+
 def _needs_parts(operands: Operands, candidates: Candidates) -> bool:
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return False
-    slots = operands.q.shape[0] * operands.q.shape[1] * candidates.config.in_blocks()[0]
+    slots = operands.q.shape[0] * operands.q.shape[1] * _slots(candidates)
     return slots > MOST_SLOTS and operands.window is None and not operands.dropout
 
 
 def _in_parts(operands: Operands, candidates: Candidates, index: Index) -> Step:
     (q, k, w), attn_q = index, operands.q
     out = attn_q.new_empty(*attn_q.shape[:3], operands.value_dim or operands.v.shape[3])
-    size, lses = max(MOST_SLOTS // (len(q) * candidates.config.in_blocks()[0]), 1), []
+    size, lses = max(MOST_SLOTS // (len(q) * _slots(candidates)), 1), []
     for first in range(0, q.shape[1], size):
         rows = slice(first, first + size)
         own, part = operands._replace(q=attn_q[:, rows]), candidates.of_rows(rows, q, k.shape[1])
         selected = select(own, part, (q[:, rows], k, w[:, rows]))
-        out[:, rows], lse = attend(own, part.attended(selected))
+        out[:, rows], lse = _attend_with_tail(own, part, part.attended(selected))
         lses.append(lse)
     return Step(out, torch.cat(lses, 2))

@@ -71,6 +71,7 @@ class BatchBuilder(AttentionMetadataBuilder[Batch]):
 class SparseAttentionImpl(AttentionImpl[Batch]):
     handover: Handover
     window: int | None
+    number: int  # of the layer
 
     def __init__(
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
@@ -98,13 +99,15 @@ class SparseAttentionImpl(AttentionImpl[Batch]):
         k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
         batch.write(k, key)
         batch.write(v, value)
-        if self.window is not None:
+        if self.window is not None or handover.config.tail:  # which reads no page's length
             ends = handover.positions[: batch.tokens] + 1
-            ranges = torch.stack([(ends - self.window).clamp_min(0), ends], -1)
+            ranges = torch.stack([(ends - (self.window or batch.longest)).clamp_min(0), ends], -1)
         operands = Operands(query[None, : batch.tokens], k, v, self.scale, ranges)._replace(
             page_table=batch.page_table, seqused_k=batch.seqused_k, cu_seqlens_q=batch.cu_seqlens_q
         )
-        candidates = Candidates(handover.config, batch.longest, ranges, self.window)
+        candidates = Candidates(
+            handover.config, batch.longest, ranges, self.window, seed=self.number
+        )
         shared = handover.selection if indexing is None else None
         step = sparse_step(operands, candidates, indexing, shared)
         handover.selection = step.selection

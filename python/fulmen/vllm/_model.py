@@ -35,6 +35,7 @@ class WithIndexers:
                 attention.index_keys = pages = IndexerPages(name, settings, handover, vllm_config)
                 attention.register_forward_pre_hook(pages.hand_over, with_kwargs=True)
             attention.attn = sparse_attention_like(attention.attn, handover, vllm_config)
+            attention.attn.impl.number = number
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         own, loaded = dict(self.named_parameters()), set()  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ import datasets
 import pytest
 import safetensors.torch
 from fulmen import _cli
+from fulmen._cli import commands
 from fulmen.hf._conversion import picture, stages
 from tiny_models import save_with_tokenizer, tiny
 
@@ -26,9 +27,11 @@ def write_lines(path, rows):
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
-    """Makes the arguments. It saves the model first, and leaves the slow picture out."""
+    """Makes the arguments. It saves the model first, and leaves out the slow picture and the exit
+    status of a random model's verdict."""
     write_lines(tmp_path / "data.jsonl", [{"text": text} for text in TEXTS])
     monkeypatch.setattr(picture, "draw", lambda path, report: path.touch())
+    monkeypatch.setattr(commands, "_exit_if_failed", lambda reports: None)
 
     def arguments(*flags, model="llama", out="out", data=tmp_path / "data.jsonl"):
         if not (tmp_path / model).exists():

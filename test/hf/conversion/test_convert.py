@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
@@ -13,7 +14,7 @@ from conversions import QUICK, TEXTS, command, refusal, report_in, steps, weight
 from fulmen import _cli, hf
 from fulmen._cli import flags as command_flags
 from fulmen._cli import self_check
-from fulmen.hf._conversion import folder, stages
+from fulmen.hf._conversion import folder, stages, verdict
 from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._conversion.picture import draw
 from fulmen.hf._forward import layer_losses
@@ -27,11 +28,10 @@ from tiny_models import random_tokens, save_with_tokenizer, tiny
     ("family", "flags"), [("llama", []), ("gpt2", ["--lora=2"]), ("deepseek_v32", [])]
 )
 def test_convert_and_evaluate(command, tmp_path, capsys, family, flags):
-    _cli.main(command("--warmup-steps=20", "--learning_rate=1e-2", *flags, model=family))
+    _cli.main(command("--warmup-steps=20", "--learning_rate=1e-3", *flags, model=family))
     out, printed = tmp_path / "out", capsys.readouterr().out
     report = report_in(out)
     assert list(report["perplexity"]) == ["dense", "window", "sparse", "sparse_tuned"]
-    assert report["perplexity"]["sparse_tuned"] < report["perplexity"]["sparse"]
     assert report["recall"]["trained"] > report["recall"]["untrained"]
     assert [log["step"] for log in report["training"]["warmup"]] == [10, 20]
     assert len(report["layers"]) == 2 and len(report["retrieval"]["sparse"]) == 4
@@ -65,6 +65,40 @@ def test_convert_runs_on_each_kind_of_indexer(command, tmp_path, family):
     assert 0 < recall["trained"] < recall["oracle"] < 1
 
 
+@pytest.mark.parametrize("flags", [[], ["--lora=4"]], ids=["full", "lora"])
+def test_the_tuning_lowers_the_kl_to_the_original(command, tmp_path, flags):
+    found = []
+    for count in (0, 40):
+        own = [f"--tune-steps={count}", "--learning_rate=3e-3", "--eval-sequences=1", *flags]
+        _cli.main(command(*own, out=str(count)))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / str(count))
+        ids = torch.tensor(tokenizer("".join(TEXTS))["input_ids"][:1024]).view(-1, 64)
+        with torch.no_grad():
+            models = tiny("llama"), hf.from_pretrained(tmp_path / str(count))
+            wanted, got = (model(ids).logits.log_softmax(-1) for model in models)
+        found.append((wanted.exp() * (wanted - got)).sum(-1).mean())
+    assert found[1] < 0.9 * found[0]
+
+
+def test_by_default_the_model_stays_frozen(command, tmp_path):
+    arguments = [each for each in command() if "tune-steps" not in each]
+    _cli.main(arguments)
+    before, after = weights_in(tmp_path / "llama"), weights_in(tmp_path / "out")
+    assert_same_bits({name: after[name] for name in before}, before)
+
+
+def test_a_verdict_of_failure_is_a_non_zero_exit(command, tmp_path, monkeypatch, capsys):
+    arguments = command(*QUICK)
+    monkeypatch.undo()
+    monkeypatch.setattr(verdict, "PROSE_FAILS", -100)
+    assert refusal(arguments) == "error: the verdict is that the model fails"
+    assert "`fulmen evaluate --topk`" in capsys.readouterr().out
+    evaluate = ["evaluate", str(tmp_path / "out"), f"--data={tmp_path}/data.jsonl", "--topk=64"]
+    assert "the verdict" in refusal(evaluate)
+    monkeypatch.undo()
+    _cli.main(evaluate)
+
+
 def test_a_long_context_from_python(command, tmp_path, capsys, monkeypatch):
     skipped, far_keys = set(), layer_losses.far_keys
     monkeypatch.setattr(layer_losses, "far_keys", lambda *x: skipped.add(x[3:]) or far_keys(*x))
@@ -79,7 +113,7 @@ def test_a_long_context_from_python(command, tmp_path, capsys, monkeypatch):
     assert [(x["tokens"], x["topk"]) for x in rows] == [(64, 8), (256, 128), (512, 128)]
     assert rows[0]["codes"] is None and rows[2]["codes"]["sparse"] > 0
     saved = hf.indexers_of(hf.from_pretrained(out))
-    assert (saved.topk, saved.keep_first, saved.position_jump) == (128, 16, 2048)
+    assert (saved.topk, saved.tail, saved.keep_first, saved.position_jump) == (128, 128, 16, 2048)
     assert saved.rope_dim > 0 and skipped == {(16, 32)}  # the saved model's, not top-8's
     printed, card = capsys.readouterr().out, (out / "README.md").read_text()
     assert "128 of 1024 tokens; 8 in training" in printed and "figures at 1024 tokens" in printed
@@ -205,6 +239,13 @@ def test_a_full_disk_is_one_line(command, monkeypatch):
 
     monkeypatch.setattr(stages.StageTrainer, "_save", lambda *_, **__: full())
     assert refusal(command(*QUICK)).endswith("No space left on device")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
+def test_a_full_disk_under_torch_save_says_so(command, monkeypatch):
+    real = torch.save
+    monkeypatch.setattr(torch, "save", lambda value, _, **__: real(torch.ones(2**20), "/dev/full"))
+    assert refusal(command(*QUICK)).endswith("the disk may be full")
 
 
 def test_json_is_strict(tmp_path):

@@ -5,19 +5,21 @@ import gzip
 import itertools
 import json
 import tracemalloc
+import zipfile
 
 import datasets
 import numpy as np
 import pytest
 import transformers
+import trl
 from conversions import TEXTS, command, decoded, weights_in, write_lines  # noqa: F401
 from fulmen import _cli
 from fulmen.hf._conversion import summary
 from fulmen.hf._conversion.data import corpus as corpus_module
-from fulmen.hf._conversion.data.conversations import ChatEncoder
+from fulmen.hf._conversion.data.conversations import rendered
 from fulmen.hf._conversion.data.corpus import Corpus
 from fulmen.hf._conversion.data.documents import pieces_of
-from fulmen.hf._conversion.data.sequences import Packed, Sequences, without_loss
+from fulmen.hf._conversion.data.sequences import Packed, Sequences
 from fulmen.hf._conversion.data.sources import HELD_OUT_SPLITS, Source, open_source
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,15 +31,13 @@ ROWS = [{"text": text} for text in TEXTS]
 TURN = "{% for m in messages %}<{{ m.role }}>BODY{% endfor %}"
 ENDS = "{{ tools|tojson if tools }}TURNS{{ '<assistant>' if add_generation_prompt }}"
 PLAIN = ENDS.replace("TURNS", TURN.replace("BODY", "{{ m.content }};"))
-MARKED = PLAIN.replace(
-    "{{ m.content }};",
-    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }};{% endgeneration %}"
-    "{% else %}{{ m.content }};{% endif %}",
-)
 
 
 def characters(text, **_):
     return {"input_ids": [*map(ord, text)]}
+
+
+characters.bos_token = None
 
 
 def corpus_of(data, training=10**6, held_out=64, seed=0, length=16):
@@ -77,6 +77,9 @@ def test_every_format_gives_the_same_documents(tmp_path):
     (tmp_path / "e.json.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     unused = [{"extra": None}, {"extra": 1}, {"extra": {"a": []}, "late": True}]
     write_lines(tmp_path / "f.ndjson", [{"text": x} | unused[i // 15] for i, x in enumerate(texts)])
+    (tmp_path / "j.json").write_text(json.dumps({"data": [{"text": x} for x in texts]}, indent=1))
+    for orient in ("columns", "split", "table", "records"):
+        table.to_pandas().to_json(tmp_path / f"{orient}.json", orient=orient)
     table.to_parquet(tmp_path / "g[2].parquet")
     table.save_to_disk(tmp_path / "saved")
     for data in (
@@ -103,12 +106,39 @@ def test_a_folder_names_what_it_leaves_out(tmp_path):
     assert read(root) == TEXTS[:5] and read(root, HELD_OUT_SPLITS) == TEXTS[5:]
     assert [text for _, text in summary.of_data(corpus_of(root))] == [
         "5 documents in 1 file",
-        "test.jsonl: not in the train split",
+        "README.md, test.jsonl: not in the train split",
         "link: a linked folder",
         "train.rst: an unknown format",
         "train.txt: text beside tables",
         "1 row: empty",
     ]
+
+
+def test_a_folder_of_texts_is_read_whole_unless_all_are_in_splits(tmp_path):
+    names = [
+        "chapter-1.md",
+        "training-guide.md",
+        "a/README.md",
+        "README.md",
+        "train.txt",
+        "test.txt",
+    ]
+    for folder, own in {"book": names, "splits": names[3:], "plain": names[2:4]}.items():
+        for name in own:
+            (tmp_path / folder / name).parent.mkdir(exist_ok=True, parents=True)
+            (tmp_path / folder / name).write_text(name)
+    assert sorted(read(tmp_path / "book")) == sorted(names)
+    assert read(tmp_path / "splits") == ["train.txt"] and len(read(tmp_path / "plain")) == 2
+
+
+def test_an_archive_of_two_files_is_refused(tmp_path):
+    for count in (1, 2):
+        with zipfile.ZipFile(tmp_path / f"{count}.txt.zip", "w") as archive:
+            for number in range(count):
+                archive.writestr(f"{number}.txt", "text")
+    assert read(tmp_path / "1.txt.zip") == ["text"]
+    with pytest.raises(ValueError, match="it holds 2 files"):
+        read(tmp_path / "2.txt.zip")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +149,10 @@ def test_a_folder_names_what_it_leaves_out(tmp_path):
         ("a.csv", b"id;text\n1;a\n", "a.csv, line 2: .*needs commas"),
         ("a.csv", b"text\na\nb, c\n", "a.csv: cannot read line 3 .*needs commas"),
         ("a.txt", "some text".encode("utf-16-le"), "a.txt: it is full of NUL"),
-        ("a.txt", b"caf\xe9", "a.txt: 'utf-8' codec"),
+        ("a.txt", b"caf\xe9", "a.txt: it is not UTF-8 text"),
+        ("a.csv", "text\na".encode("utf-16"), "a.csv: it is not UTF-8 text"),
+        ("a.csv", b"My data\nid,text\n1,a\n", "a.csv: cannot read line 2 .*no title above it"),
+        ("a.csv", b"My data,\nid,text\n1,a\n", "a.csv, line 2: .*no title above it"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}', "a.jsonl: line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "a.jsonl, line 2: it has no column 'text'"),
         ("a.jsonl", b'{"text": 3}', "a.jsonl, line 1: expected text or a conversation, got int"),
@@ -148,6 +181,10 @@ def forms_of(question, answer):
         "completion": {"prompt": turns[:1], "completion": turns[1:]},
         "strings": {"prompt": question, "completion": answer},
         "parts": {"messages": parts, "text": None, "tools": []},
+        "json in both": {"prompt": json.dumps(turns[:1]), "completion": json.dumps(turns[1:])},
+        "alpaca": {"instruction": question, "input": "", "output": answer},
+        "function": {"conversations": [shared[0], shared[1] | {"from": "function_call"}]},
+        "thinking": {"messages": [turns[0], turns[1] | {"content": [{"thinking": answer}]}]},
         "json": {"messages": json.dumps(turns), "prompt": question},
     }
 
@@ -162,39 +199,49 @@ def test_the_same_conversations_give_the_same_weights(command, tmp_path, capsys)
         assert "43 documents" in capsys.readouterr().out
         assert_same_bits(weights_in(tmp_path / form), weights_in(tmp_path / "messages"))
     first, *others = ([*pieces_of(row, None, 100)] for row in chats[0].values())
-    assert others == [first] * 5
+    assert others == [first] * 9
 
 
-@pytest.mark.parametrize("template", [PLAIN, MARKED, None], ids=["plain", "marked", "none"])
-def test_the_loss_covers_the_assistant_alone(command, tmp_path, template):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(command()[1])
-    tokenizer.chat_template, encoder = template, ChatEncoder(tokenizer)
-    turns = [x for pair in ("ab", "cd") for x in forms_of(*pair)["messages"]["messages"]]
-    row = {"messages": turns, "tools": '[{"name": "f"}]', "system": "s"}
-    if template is None:
-        with pytest.raises(ValueError, match="no chat template"):
-            encoder.encode(*pieces_of(row, None, 100))
-        row = {"prompt": "a", "completion": "b"}
-    ids, mask = encoder.encode(*pieces_of(row, None, 100))
-    whole = '[{"name": "f"}]<system>s;<user>a;<assistant>b;<user>c;<assistant>d;'
-    assert decoded(tokenizer, ids) == (whole if template else "ab")
-    assert decoded(tokenizer, [*itertools.compress(ids, mask)]) == ("b;d;" if template else "b")
+def test_a_conversation_is_the_text_that_trl_renders(command):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(command()[1], eos_token="!")
+    with pytest.raises(ValueError, match="no chat template"):
+        rendered(*pieces_of({"messages": [{"role": "user", "content": "a"}]}, None, 99), tokenizer)
+    assert rendered(*pieces_of({"prompt": "a", "completion": "b"}, None, 99), tokenizer) == "ab!"
+
+    calls = "{% for m in messages %}{{ m.tool_calls|tojson if m.tool_calls }}{% endfor %}{{ mood }}"
+    tokenizer.chat_template = {"default": "", "tool_use": PLAIN + calls}
+    rows = []
+    for name in ("x", "y"):  # a table gives each the other's argument, as a null
+        call = {"function": {"name": "f", "arguments": {name: 1}}}
+        turns = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        tools = [{"name": "f", "parameters": {name: "int"}}]
+        rows.append({"messages": turns, "tools": tools, "chat_template_kwargs": {"mood": "calm"}})
+    expected = [trl.apply_chat_template(row, tokenizer, row["tools"])["text"] for row in rows]
+    assert [
+        rendered(chat, tokenizer) for chat in read(datasets.Dataset.from_list(rows))
+    ] == expected
+    assert expected[0].endswith("calm") and '"x": 1' in expected[0]
 
 
-def test_sequences_keep_documents_apart_and_always_have_a_label():
-    tokens = np.repeat(np.arange(1, 7, dtype=np.int32), 20)
-    tokens[20:100] = without_loss(tokens[20:100])
-    packed = Packed(tokens, [(i, i + 20) for i in range(0, 120, 20)], 16)
-    apart = Sequences(packed, 30, 0, apart=True, needs_labels=True)
-    for x in (apart[i] for i in range(30)):
-        ids, begins = x["input_ids"], x["position_ids"] == 0
-        assert begins[0] and begins[1:].tolist() == (ids.diff() != 0).tolist()
-        assert x["labels"].tolist() == ids.where(~begins & (ids % 5 == 1), -100).tolist()
-        assert (x["labels"] > 0).any()
-    joined = Sequences(packed, 7, 0, apart=False, needs_labels=False)
-    assert all(joined[i]["position_ids"].tolist() == [*range(16)] for i in range(7))
-    with pytest.raises(ValueError, match="no turn of the assistant"):
-        Sequences(Packed(tokens, [(20, 100)], 16), 1, 0, apart=True, needs_labels=True)
+def test_one_first_token_and_half_of_a_surrogate_pair(command):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        command()[1], bos_token="!", add_bos_token=True
+    )
+    for text in ("!ab\ud83dc", "ab\ud83dc"):
+        sizes = {"length": 2, "seed": 0, "training": 0, "held_out": 99}
+        ids = Corpus(source_of([text]), None, tokenizer, **sizes).hold_out(99, from_training=False)
+        assert decoded(tokenizer, ids.tolist()) == "!ab?c"
+
+
+def test_each_epoch_covers_the_text_and_cuts_it_elsewhere():
+    data = Sequences(Packed(np.arange(100, dtype=np.int32), [(0, 40), (60, 100)], 16), 10, 0)
+    first, second = (
+        np.concatenate([data[i]["input_ids"] for i in at]) for at in np.split(np.arange(10), 2)
+    )
+    assert sorted(first) == [*range(40), *range(60, 100)] != sorted(second)
 
 
 def test_a_short_run_draws_from_all_of_the_data_by_its_seed(tmp_path):

@@ -144,10 +144,11 @@ def launched(arguments, program, tmp_path):
 
 PROGRAM = """
 import os, signal, sys, time, torch
-from fulmen._cli import main
+from fulmen._cli import commands, main
 from fulmen.hf._conversion import picture
 
 picture.draw = lambda path, report: path.touch()
+commands._exit_if_failed = lambda reports: None
 {}
 """
 DDP_AND_FSDP = """

@@ -56,6 +56,7 @@ def fused_calls(profiler):
             "block_size": st.sampled_from([2, 1, 3]),
             "keep_first": st.integers(0, 1),
             "keep_last": st.integers(0, 2),
+            "tail": st.sampled_from([0, 4]),
             "head_dim": st.just(8),
             "rope_dim": st.sampled_from([4, 0]),
         }
@@ -137,7 +138,9 @@ def test_those_parts_are_three_operators(form):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("distinct", [2, 3, 5])
-@pytest.mark.parametrize("changes", [{}, {"topk": 16}, {"topk": 16, "hadamard": True}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"topk": 16, "tail": 16}, {"topk": 16, "hadamard": True}], ids=str
+)
 def test_the_keys_of_repeated_tokens_tie_in_any_batch(family, distinct, changes):
     model, ids = tiny(family, max_position_embeddings=256), random_tokens(2, 200) % distinct + 1
     hf.attach(model, stage="sparse", **changes)

@@ -187,6 +187,23 @@ def test_any_use_of_a_cache_gives_the_uncached_logits(family, moves):
             ids, length = torch.cat([ids[:, : length - 1], ids[:, length:]], 1), length - 1
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_tail_depends_on_no_padding_packing_or_cache(family, cache):
+    sizes = {"sliding_window": 30} if family == "mistral" else {}
+    (model, indexers), ids = sparse(family, sizes, tail=3), random_tokens(2, 45)
+    ids[1, :7] = 0
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    batch = model.generate(ids, attention_mask=ids > 0, cache_implementation=cache, **options)
+    alone = model(batch.sequences[1:, 7:-1], use_cache=False).logits
+    assert_close(torch.stack(batch.logits)[:, 1], alone[0, -4:], **CLOSE)
+    packed = torch.cat([ids[:1, :9], batch.sequences[1:, 7:-1]], 1)
+    positions = torch.cat([torch.arange(9), torch.arange(41)])[None]
+    assert_close(model(packed, position_ids=positions).logits[:, 9:], alone, **CLOSE)
+    indexers.tail = 0
+    assert not torch.allclose(model(batch.sequences[1:, 7:-1]).logits, alone, **CLOSE)
+
+
 def test_a_window_drops_the_indexers_keys_too():
     model, _ = sparse("mistral", topk=4)
     output = model.generate(random_tokens(1, 300), max_new_tokens=60, return_dict_in_generate=True)

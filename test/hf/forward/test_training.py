@@ -266,12 +266,39 @@ def test_an_optimizer_that_was_made_before_attach(then, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [False, True])
-def test_in_eval_mode_only_a_step_makes_it_an_error(steps):
+def test_in_eval_mode_only_a_step_makes_it_an_error(steps, tmp_path):
     (model, _), ids = attached("llama", "sparse"), random_tokens()
     model.eval()(ids, labels=ids).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1 * steps).step()
     with pytest.raises(RuntimeError, match="add indexers.loss") if steps else nullcontext():
-        model.state_dict()
+        model.save_pretrained(tmp_path)
+
+
+def test_training_only_the_output_layer_still_needs_the_indexers_optimizer(tmp_path):
+    model, ids = tiny("llama").train().requires_grad_(False), random_tokens()
+    optimizer = torch.optim.SGD(model.lm_head.requires_grad_().parameters())
+    hf.attach(model, topk=5)
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="indexers' have not"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_schedule_of_their_own_may_end_at_zero(compiled, tmp_path):
+    with torch.device("meta"):
+        model, indexers = attached("llama", "sparse")
+    ids, rotary = random_tokens(), tiny("llama").model.rotary_emb
+    model.to_empty(device=ids.device).load_state_dict(attached("llama", "sparse")[0].state_dict())
+    model.model.rotary_emb = rotary
+    torch.compiler.reset()
+    call = torch.compile(model, backend="aot_eager") if compiled else model
+    for rate in (0.1, 0, 0):
+        call(ids, labels=ids).loss.backward()
+        torch.optim.SGD(model.model.layers[-1].mlp.parameters()).step()
+        torch.optim.SGD(indexers.parameters(), rate).step()
+    model.save_pretrained(tmp_path)
+    assert hf.indexers_of(hf.from_pretrained(tmp_path)).is_trained()
 
 
 def test_without_an_optimizer_the_next_pass_says_so():

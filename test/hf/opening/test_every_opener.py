@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 from fulmen import hf
-from fulmen._cli import main
 from tiny_models import random_tokens, save_with_tokenizer, tiny
 
 FOLDERS = ["converted", "trainer/checkpoint-1", "sharded", "adapter"]
@@ -36,20 +35,8 @@ def opened(tmp_path_factory):
     tokenizer.save_pretrained(root / "base")
     (root / "task.jsonl").write_text(json.dumps({"text": TEXT}))
     (root / "text.txt").write_text(" ".join(str(n**3) for n in range(400)))
-    flags = [
-        "--tokens",
-        "64",
-        "--topk",
-        "8",
-        "--warmup-steps",
-        "12",
-        "--tune-steps",
-        "0",
-        "--eval-sequences",
-        "1",
-    ]
-    data = ["--data", str(root / "text.txt"), "--out", str(root / "converted")]
-    main(["convert", str(root / "base"), *data, *flags])
+    sizes = {"tokens": 64, "topk": 8, "warmup_steps": 12, "eval_sequences": 1}
+    hf.convert(root / "base", root / "text.txt", root / "converted", **sizes)
     expected = {"converted": loss(hf.from_pretrained(root / "converted"))}
 
     model = transformers.AutoModelForCausalLM.from_pretrained(root / "base")

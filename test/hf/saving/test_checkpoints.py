@@ -128,6 +128,33 @@ def test_a_save_replaces_one_that_was_sharded_otherwise(tmp_path, variant):
         assert_same_bits(reopened(ids).logits, model(ids).logits)
 
 
+def test_a_single_file_is_kept_beside_shards_that_transformers_leaves(tmp_path):
+    (tmp_path / "model-00001-of-000002.safetensors").touch()
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    hf.attach(model := tiny("llama"))
+    model.save_pretrained(tmp_path)
+    assert_same_bits(dict(hf.from_pretrained(tmp_path).state_dict()), dict(model.state_dict()))
+
+
+def test_a_named_adapter_goes_by_its_own_folder(tmp_path):
+    for folder in ("beside", "into/a"):
+        tiny("llama").save_pretrained(tmp_path / folder)
+    hf.attach(model := tiny("llama"))
+    model, config = peft.get_peft_model(model, lora(), "a"), tmp_path / "into/a/config.json"
+    model.save_pretrained(tmp_path / "beside")
+    assert (tmp_path / "beside/a/indexers.json").exists()
+    with pytest.raises(ValueError, match="both a whole model and an adapter"):
+        model.save_pretrained(tmp_path / "into")
+    assert "fulmen" not in config.read_text()
+
+
+def test_an_adapter_around_the_base_model_has_the_indexers_too(tmp_path):
+    hf.attach(model := tiny("llama"))
+    config = peft.LoraConfig(target_modules=["o_proj"])
+    peft.get_peft_model(model.model, config).save_pretrained(tmp_path)
+    assert "fulmen" in (tmp_path / "adapter_config.json").read_text()
+
+
 @pytest.mark.parametrize("earlier", [None, "dense", "sparse"])
 @pytest.mark.parametrize("how", ["get_peft_model", "add_adapter"])
 @torch.no_grad()

@@ -67,7 +67,7 @@ def test_an_adapter():
     )
 
 
-@pytest.mark.parametrize("name", ["indexers_v1", "indexers_v2"])
+@pytest.mark.parametrize("name", ["indexers_v1", "indexers_v2", "indexers_v3"])
 @pytest.mark.parametrize("into", [None, {}, {"num_heads": 3, "head_dim": 6, "rope_dim": 2}])
 def test_saved_indexers(name, into):
     model = base_model()

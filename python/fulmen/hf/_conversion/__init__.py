@@ -8,6 +8,7 @@ from typing import Any
 
 from .errors import one_line
 
+LORA_STEPS = 200  # asking for LoRA asks for a tuning
 NEEDED = ("accelerate", "datasets", "matplotlib", "peft", "trl")
 
 
@@ -27,8 +28,8 @@ def convert(
     column: str | None = None,
     tokens: int | None = None,
     context: int | None = None,
-    warmup_steps: int = 1000,
-    tune_steps: int = 200,
+    warmup_steps: int = 400,
+    tune_steps: int | None = None,
     lora: int | None = None,
     indexer_lr: float | None = None,
     eval_sequences: int = 8,
@@ -40,7 +41,7 @@ def convert(
     training_arguments: Mapping[str, Any] | None = None,
     **indexer_settings: Any,
 ) -> dict[str, Any] | None:
-    """The command `fulmen convert`: warms up indexers, tunes the sparse model, and measures it.
+    """The command `fulmen convert`: warms up indexers, tunes the model if asked, and measures it.
 
     `model` is a folder or a hub name. `data` and `eval_data` may also be data sets of `datasets`.
     Other keywords, such as `topk`, are IndexerConfig's. Returns the report, or None after a dry run
@@ -64,7 +65,7 @@ def convert(
             tokens=tokens,
             context=context,
             warmup_steps=warmup_steps,
-            tune_steps=tune_steps,
+            tune_steps=(LORA_STEPS if lora else 0) if tune_steps is None else tune_steps,
             lora=lora,
             indexer_lr=indexer_lr,
             eval_sequences=eval_sequences,

@@ -17,7 +17,7 @@ library_name: transformers
 # {base}, with sparse attention
 
 `fulmen convert` made this model for prompts of up to {context} tokens. In each layer, an indexer
-selects {topk} keys for a query to attend to.
+selects {topk} keys for a query to attend to, and a sample of up to {tail} stands for the others.
 
 ## How to open it
 
@@ -68,6 +68,7 @@ def text(plan: Plan, report: dict[str, Any]) -> str:
         base=f"A {plan.model.config.model_type} model" if is_local else options.model,
         context=plan.context,
         topk=plan.indexers.topk_tokens,
+        tail=plan.config.resolved().tail,
         verdict=" ".join(verdict(report)),
         figures="\n".join(figures(report)),
         picture=PICTURE,

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 import transformers
 
+from .._evaluation.kinds import divergence
 from .folder import write_json
 
 WEIGHTS, SIZES = "trained.safetensors", "sizes.json"
@@ -31,6 +33,12 @@ class StageTrainer(transformers.Trainer):
     """Its checkpoints hold only what trains, which in the warm-up is a small part of the model."""
 
     model: Any
+    original: Any = None  # in the tuning, the frozen model whose predictions are learnt
+
+    def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+        with torch.no_grad(), self.accelerator.autocast():
+            wanted = self.original(**inputs, use_cache=False).logits
+        return divergence(wanted, model(**inputs, use_cache=False).logits)
 
     def trained(self) -> dict[str, Any]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}

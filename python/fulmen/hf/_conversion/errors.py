@@ -5,6 +5,10 @@ from contextlib import contextmanager
 
 
 def first_line(error: BaseException) -> str:
+    if isinstance(error, UnicodeError):
+        return f"it is not UTF-8 text: {error}"
+    if isinstance(error, RuntimeError) and "inline_container.cc" in str(error):  # from torch.save
+        return "a file could not be written whole: the disk may be full"
     line = " ".join(str(error).strip().partition("\n")[0].split())
     return line.removeprefix("fulmen.hf: ") or type(error).__name__
 

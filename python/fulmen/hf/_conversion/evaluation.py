@@ -22,7 +22,7 @@ from .plan import check_filled, name_of
 from .verdict import figures, verdict
 
 
-def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> None:
+def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> list[dict[str, Any]]:
     """Each of the `topks` holds at every length. Without any, it measures as `convert` did."""
     with one_line(f"cannot use {options.model}"):
         tokenizer = open_tokenizer(options)
@@ -44,6 +44,7 @@ def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> None:
         held_out = _held_out(options, tokenizer, converted, tokens, context)
         check_filled(held_out, tokens)
 
+    reports = []
     for (short, saved), path in zip(choices, paths, strict=True):
         sizes: Any = {"tokens": tokens, "context": context, "most": options.eval_sequences}
         results = report.measure(
@@ -56,6 +57,8 @@ def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> None:
                 report.write(path, results)
         if not math.isfinite(results["perplexity"]["sparse"]):
             raise ValueError("fulmen.hf: the sparse model's perplexity is not finite")
+        reports.append(results)
+    return reports
 
 
 def _lengths(config: Any, options: SharedOptions, converted: dict[str, Any]) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from .._evaluation import SHORTEST
 from .._indexers import Indexers
 from .options import SharedOptions
 
-DEFAULT_TOKENS = 4096
+DEFAULT_TOKENS = 512
 
 
 def hub_options(options: SharedOptions) -> dict[str, Any]:

@@ -9,6 +9,8 @@ BY_LENGTH = {
     "prose": "Loss on prose",
     "repeat": "Loss on a distant passage, repeated",
     "codes": "Loss on hidden codes",
+    "tables": "Loss on lookups in tables",
+    "kl": "KL from dense attention, on prose",
     "seconds_to_first_token": "Seconds to the first token",
     "tokens_per_second": "Tokens per second after it",
 }
@@ -17,8 +19,8 @@ BY_LENGTH = {
 def draw(path: Path, report: dict[str, Any]) -> None:
     from matplotlib.figure import Figure  # not before, to keep its memory out of the training
 
-    figure = Figure(figsize=(16, 7.5), layout="constrained")
-    *by_length, recall, perplexity, retrieval = figure.subplots(2, 4).flat
+    figure = Figure(figsize=(20, 7.5), layout="constrained")
+    *by_length, recall, perplexity, retrieval = figure.subplots(2, 5).flat
     for axes, (key, title) in zip(by_length, BY_LENGTH.items(), strict=True):
         rows = [row for row in report["lengths"] if row[key]]
         labels = [f"{row['tokens']}\ntop-{row['topk']}" for row in rows]

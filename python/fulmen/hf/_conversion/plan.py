@@ -47,14 +47,17 @@ class Plan:
             self._open_model()
         self._read_data()
 
+    def open_original(self) -> Any:
+        loading = hub_options(self.options) | {"dtype": self.options.dtype}
+        if self.options.fsdp:
+            loading["distributed_config"] = {"fsdp_size": self.engine.world_size}
+        model = open_model(self.options.model, **loading)
+        return getattr(model, "merge_and_unload", lambda: model)()
+
     def _open_model(self) -> None:
         options, engine = self.options, self.engine
         self.tokenizer = open_tokenizer(options)
-        loading = hub_options(options) | {"dtype": options.dtype}
-        if options.fsdp:
-            loading["distributed_config"] = {"fsdp_size": engine.world_size}
-        model = open_model(options.model, **loading)
-        self.model = model = getattr(model, "merge_and_unload", lambda: model)()
+        self.model = model = self.open_original()
         self.tokens, self.context = lengths_for(model.config, options.tokens, options.context)
         self.dtypes, self.model_digest = saving.dtypes_of(model), _digest_of(model)
         # Small updates would vanish in weights of 16 bits, and most CPUs are slow in them.
@@ -111,10 +114,8 @@ class Plan:
         with one_line(f"cannot use {name_of(options.data)}"):
             check_filled(self.held_out, length)
             first, second = self.corpus.for_training(*(count * length for count in counts))
-            # Joined, short documents give the indexers something to select from.
-            self.warm_up = Sequences(first, counts[0], engine.seed, apart=False, needs_labels=False)
-            apart = self.indexers.family.takes_packing
-            self.tuning = Sequences(second, counts[1], engine.seed, apart=apart, needs_labels=True)
+            self.warm_up = Sequences(first, counts[0], engine.seed)
+            self.tuning = Sequences(second, counts[1], engine.seed)
 
     def _affordable(self, wanted: int) -> int:
         """About a tenth of the data, or up to a quarter if one whole context then fits."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -11,7 +12,6 @@ from ..._format.config import IndexerConfig
 from .._evaluation import MEASURES, evaluate
 from .._indexers import indexers_of
 from . import picture
-from .data.sequences import inputs_of
 from .folder import PICTURE, REPORT, write_json
 
 
@@ -26,9 +26,9 @@ def schedule(
     return [(tokens, short), *((length, saved) for length in longer)]
 
 
-def batches_of(held_out: np.ndarray, length: int, most: int) -> list[dict[str, Tensor]]:
+def batches_of(held_out: np.ndarray, length: int, most: int) -> list[Tensor]:
     rows = held_out[: min(len(held_out) // length, most) * length].reshape(-1, 1, length)
-    return [inputs_of(row) for row in rows]
+    return list(torch.tensor(rows, dtype=torch.long))
 
 
 def measure(

@@ -113,7 +113,7 @@ def warm_up(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
 
 
 def tune(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
-    """LoRA's weights are merged into the model's at the end."""
+    """By self-distillation, which reads no label. LoRA's weights are merged at the end."""
     model, rank = plan.model, plan.options.lora
     indexers_of(model).stage = "sparse"
     reshard(model)
@@ -127,6 +127,10 @@ def tune(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
         else:
             model.requires_grad_()
         trainer = _trainer(plan, model, arguments, plan.tuning, plan.indexer_lr / 10)
+        original = plan.open_original().requires_grad_(False).eval()
+        if not is_sharded(original):
+            original.to(arguments.device)
+        trainer.original = original.float() if arguments.device.type == "cpu" else original
         log = _train(trainer, [*callbacks])
         if rank:
             merged(model) if is_sharded(model) else model.merge_and_unload()

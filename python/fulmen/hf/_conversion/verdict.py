@@ -5,37 +5,64 @@ from typing import Any
 
 from .._evaluation.kinds import KINDS
 from .._evaluation.lengths import TASKS
+from .._evaluation.lookups import LOOKUPS
 
 # Shares of the gap from a window to dense attention, and losses on prose above the worse of those.
 HOLDS, FAILS = 0.8, 0.5
 PROSE_HOLDS, PROSE_FAILS = 0.02, 0.1
+# For a lookup: the loss above dense attention's, and shares of its right answers.
+LOOKUP_HOLDS, RIGHT_HOLDS, RIGHT_FAILS = 0.15, 0.85, 0.5
+LEAST_RIGHT = 0.1  # of the answers, that dense attention must get beyond a window
 SENTENCES = {
-    "holds": "The model holds at {} tokens: it finds distant text about as dense attention does.",
-    "weakens": "It weakens at {} tokens: better than a window, but short of dense attention.",
-    "fails": "Warning: the model fails at {} tokens: it is little or no better than a window.",
-    "unknown": "Warning: at {} tokens it is no better than a window, but nor is dense attention.",
+    "fails": "Warning: the model fails at {} tokens on {}: it loses what dense attention finds.",
+    "weakens": "It weakens at {} tokens on {}: better than a window, but short of dense attention.",
+    "holds": "At {} tokens it is about as good as dense attention on {}.",
+    "unknown": "At {} tokens this says nothing on {}, which dense attention does not solve either.",
 }
 
 
-def grade(row: dict[str, Any]) -> str:
-    """Of one entry of the report's `lengths`. A loss that is not a number fails."""
-    prose, tasks = row["prose"], [row[task] for task in ("repeat", "codes") if row[task]]
-    excess = prose["sparse"] - max(prose["dense"], prose["window"])
-    closed = [task["gap_closed"] for task in tasks if task["gap_closed"] is not None]
-    if not (excess <= PROSE_FAILS and all(share >= FAILS for share in closed)):
-        return "fails"
-    if not closed:
+def grade(row: dict[str, Any], task: str) -> str:
+    """Of one task in an entry of the report's `lengths`. A loss that is not a number fails."""
+    found = row[task]
+    if task == "prose":
+        excess = found["sparse"] - max(found["dense"], found["window"])
+        holds, passes = excess <= PROSE_HOLDS, excess <= PROSE_FAILS
+    elif (closed := found["gap_closed"]) is None:
         return "unknown"
-    return "holds" if excess <= PROSE_HOLDS and min(closed) >= HOLDS else "weakens"
+    elif task in LOOKUPS:
+        dense, window, sparse = (found["right"][kind] for kind in KINDS)
+        if dense - window < LEAST_RIGHT:
+            return "unknown"
+        holds = found["sparse"] - found["dense"] <= LOOKUP_HOLDS and sparse >= RIGHT_HOLDS * dense
+        passes = closed >= FAILS and sparse >= RIGHT_FAILS * dense
+    else:
+        holds, passes = closed >= HOLDS, closed >= FAILS
+    return "holds" if holds and passes else "weakens" if passes else "fails"
+
+
+def grades(report: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
+    """For each grade, the lengths at which the same tasks have it, by those tasks' names."""
+    found: dict[str, dict[str, list[str]]] = {key: defaultdict(list) for key in SENTENCES}
+    for row in report["lengths"]:
+        for key, lengths in found.items():
+            tasks = [t for t in (*TASKS, *LOOKUPS) if row.get(t) and grade(row, t) == key]
+            if tasks:
+                lengths[_listed(tasks).replace("_", " ")].append(str(row["tokens"]))
+    return found
 
 
 def verdict(report: dict[str, Any]) -> list[str]:
-    lengths = defaultdict(list)
-    for row in report["lengths"]:
-        lengths[grade(row)].append(str(row["tokens"]))
-    lines = [text.format(_listed(lengths[key])) for key, text in SENTENCES.items() if lengths[key]]
-    if lengths["fails"] or lengths["weakens"]:
-        lines.append("A larger --topk, or more --warmup-steps, may close the gap.")
+    found = grades(report)
+    lines = [
+        SENTENCES[key].format(_listed(lengths), tasks)
+        for key, each in found.items()
+        for tasks, lengths in each.items()
+    ]
+    if found["fails"] or found["weakens"]:
+        lines.append(
+            "A larger top-k may close the gap. `fulmen evaluate --topk` tries some on this folder, "
+            "and `from_pretrained` takes `topk=`."
+        )
     if skipped := _listed([str(length) for length in report["skipped_lengths"]]):
         lines.append(f"It was not measured at {skipped} tokens, for lack of held-out text.")
     return lines
@@ -63,4 +90,15 @@ def figures(report: dict[str, Any]) -> list[str]:
         speeds = f"{first['dense'] / first['sparse']:.2f}×   {rate['sparse'] / rate['dense']:.2f}×"
         cells = "".join(f"{text:<20}" for text in losses)
         lines.append(f"  {row['tokens']:>6}  {row['topk']:>5}  {cells}{speeds}")
+    lines.append("Right answers to lookups, as dense / window / sparse, and sparse's KL on prose:")
+    lines.append(f"  tokens  top-k  {''.join(f'{task:<24}' for task in LOOKUPS)}KL")
+    for row in (row for row in report["lengths"] if "kl" in row):  # an older report has none
+        cells = "".join(f"{_right_answers(row[task]):<24}" for task in LOOKUPS)
+        lines.append(f"  {row['tokens']:>6}  {row['topk']:>5}  {cells}{row['kl']['sparse']:.3f}")
     return lines
+
+
+def _right_answers(found: dict[str, Any] | None) -> str:
+    if found is None:
+        return "-"
+    return "/".join(f"{found['right'][kind]:.2f}" for kind in KINDS) + f" of {found['answers']}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,12 +51,19 @@ def window_keys(ranges: Tensor, topk: int) -> Tensor:
     return keys.where(keys < end, -1)
 
 
-def attention(model: Any, kind: str) -> Any:
+@contextmanager
+def attention(model: Any, kind: str) -> Iterator[None]:
+    def window(x: LayerInputs) -> Tensor:
+        return window_keys(as_candidates(x, ranges_of(x)).int(), x.topk)
+
     indexers = indexers_of(model)
-    indexers.stage = "dense" if kind == "dense" else "sparse"
-    if kind != "window":
-        return nullcontext()
-    return indexers.intercept(lambda x: window_keys(as_candidates(x, ranges_of(x)).int(), x.topk))
+    config, indexers.stage = indexers.config, "dense" if kind == "dense" else "sparse"
+    try:
+        indexers.config = replace(config, tail=0) if kind == "window" else config
+        with indexers.intercept(window) if kind == "window" else nullcontext():
+            yield
+    finally:
+        indexers.config = config
 
 
 def without_logits(model: Any, batch: Batch) -> None:
@@ -68,3 +76,9 @@ def gap_closed(losses: dict[str, Any], least_gap: float = 0) -> float | None:
     """0 for a window and 1 for dense attention. None where the two hardly differ."""
     dense, window, sparse = (losses[kind] for kind in KINDS)
     return (window - sparse) / (window - dense) if window - dense > least_gap else None
+
+
+def divergence(original: Tensor, logits: Tensor) -> Tensor:
+    """The mean KL from the original's next-token distribution, given its logits."""
+    wanted, found = (x.flatten(0, -2).float().log_softmax(1) for x in (original, logits))
+    return torch.nn.functional.kl_div(found, wanted, reduction="batchmean", log_target=True)

@@ -174,7 +174,7 @@ class Family:
 
     def publish(self, config: IndexerConfig, stage: str) -> None:
         """Puts the settings into the model's config."""
-        saved = entry.written(config, stage, 3 if states_rotation(config) else 2)
+        saved = entry.written(config, stage, states_rotation(config))
         saved["opens_plainly"] = self.opens_plainly(config, stage)
         make_sparse(self.model.config, saved)
         make_sparse(self.config, saved)

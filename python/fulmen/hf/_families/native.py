@@ -97,7 +97,7 @@ class Native(Family):
                 f"fulmen.hf: num_heads and head_dim should be those of the model's own indexers, "
                 f"{own.num_heads} and {own.head_dim}, got {config.num_heads} and {config.head_dim}"
             )
-        for name in (*AS_THE_MODEL, "share_every"):
+        for name in (*AS_THE_MODEL, "share_every", "tail"):
             if getattr(config, name) != getattr(own, name):
                 raise refusal(f"another {name} for a model that has its own indexers")
         first, last, size = config.keep_first or 0, config.keep_last or 0, self.block_size

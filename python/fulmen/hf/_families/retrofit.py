@@ -65,7 +65,7 @@ class Retrofit(Family):
             operands = operands._replace(k=k, v=v)
         return LayerPlan(
             operands if ranges is None else operands._replace(key_range=ranges),
-            Candidates(selection, keys, ranges, padding.max_keys),
+            Candidates(selection, keys, ranges, padding.max_keys, seed=layer.number),
             None if layer.cache is None and places is None else IndexKeys(layer, places),
             shows_tokens=True,
         )

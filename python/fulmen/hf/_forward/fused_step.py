@@ -20,7 +20,7 @@ from .._inputs.call import LayerCall, ModelCall
 
 
 class FusedStep(NamedTuple):
-    selecting: tuple[object, ...]  # the operator's last arguments
+    selecting: tuple[object, ...]  # the operator's arguments after the scale, up to the tail's seed
 
     def run(
         self, layer: LayerCall, indexer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float
@@ -39,7 +39,9 @@ class FusedStep(NamedTuple):
         projection = projection_arguments(indexer, x, None, rope)
         if projection is None or (keys := cache.room_for_index_key(k.shape[2], q.dtype)) is None:
             return None
-        out = ops._decode_token.default(*projection, keys, q, k, v, scale, *self.selecting)
+        out = ops._decode_token.default(
+            *projection, keys, q, k, v, scale, *self.selecting, layer.number
+        )
         cache.keep_index_key(keys)
         return out
 
@@ -60,4 +62,4 @@ def fused_step_for(call: ModelCall, selection: SelectionConfig) -> FusedStep | N
     if config.quantize or config.hadamard or topk >= candidates.most_seen(candidates.keys):
         return None
     sizes = topk, selection.block_size, first, last
-    return FusedStep((*sizes, candidates.key_range, candidates.block_start))
+    return FusedStep((*sizes, candidates.key_range, candidates.block_start, selection.tail))

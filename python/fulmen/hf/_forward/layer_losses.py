@@ -33,7 +33,7 @@ class LayerLosses:
     ) -> Callable[[], AbstractContextManager[None]]:
         trained = (p for p in indexer.parameters() if self.wants_gradients and p.requires_grad)
         self.parameters[owner] = list(trained)
-        return partial(_own_graph, bool(self.parameters[owner]))
+        return partial(_own_graph, len(self.parameters[owner]) > 0)
 
     def add(self, owner: int, plan: LayerPlan, step: Step, head_group: Group) -> None:
         """Differentiated at once, so that a layer keeps gradients of its parameters' size rather
@@ -48,7 +48,7 @@ class LayerLosses:
             skipped = config.keep_first or 0, config.loss_skips_last
             far, weight = far_keys(teacher, operands.key_range, operands.sink, *skipped)
             mask = mask._replace(key_range=far)
-        with _own_graph(bool(parameters)):
+        with _own_graph(len(parameters) > 0):
             q, k, w = (t.to(operands.q.device) for t in index)  # a shared one may be elsewhere
             loss = indexer_loss(
                 (q, k, w), teacher, plan.candidates, mask, "sum", by_rows=True, row_weight=weight

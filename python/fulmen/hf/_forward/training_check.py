@@ -30,7 +30,10 @@ class TrainingCheck:
         # set: the garbage collector cannot see through them, so more would keep the model alive.
         self.reached: set[str] = set()
         # A compiled graph takes no hooks. This is added to its loss, and so gets the same gradient.
-        self.probe = torch.zeros((), device=family.model.device, requires_grad=True)
+        device = family.model.device
+        self.probe = torch.zeros(
+            (), device="cpu" if device.type == "meta" else device, requires_grad=True
+        )
         self.samples: tuple[Tensor, Tensor] | None = None  # of the model's weights, and of theirs
         self.missed_steps, self.have_moved, self.are_trained = 0, False, False
 
@@ -47,17 +50,19 @@ class TrainingCheck:
                 tensor.register_hook(partial(_note, self.reached, name))
         return loss
 
-    def check(self, is_saving: bool) -> None:
+    def check(self, is_final: bool) -> None:
         reached, gradient, self.probe.grad = set(self.reached), self.probe.grad, None
         self.reached.clear()
         if gradient is not None:  # it is 0 if nothing used the loss
             reached.add("training" if self.family.decoder.training else "evaluation")
             reached.update(["indexers"] if gradient != 0 and self._trainable() else [])
-        if problem := self._problem(reached, is_saving):
+            # Only its last step is seen, in which a schedule may have ended.
+            self.samples = None if self.family.is_trained() else self.samples
+        if problem := self._problem(reached, is_final or gradient is not None):
             self.samples, self.missed_steps = None, 0  # so that a second try can save
             raise RuntimeError(f"fulmen.hf: {problem}")
 
-    def _problem(self, reached: set[str], is_saving: bool) -> str | None:
+    def _problem(self, reached: set[str], is_final: bool) -> str | None:
         if reached and "indexers" not in reached:
             if not self._trainable():
                 self.are_trained = self.are_trained or self.family.is_trained()
@@ -69,17 +74,20 @@ class TrainingCheck:
             self.have_moved = False  # in eval mode, only a step shows that the model trains
         before, self.samples = self.samples, None
         if before is not None and reached and (now := self._sample()) is not None:
-            self.have_moved = not torch.equal(now[1], before[1])
-            is_missed = not torch.equal(now[0], before[0])
+            self.have_moved = not torch.equal(now[1].cpu(), before[1].cpu())
+            is_missed = not torch.equal(now[0].cpu(), before[0].cpu())
             self.missed_steps = 0 if self.have_moved else self.missed_steps + is_missed
         # A schedule of the indexers' own may begin at a rate of 0.
-        return UNMOVED if self.missed_steps >= (1 if is_saving else 2) else None
+        return UNMOVED if self.missed_steps >= (1 if is_final else 2) else None
 
     def _trainable(self) -> list[Tensor]:
         return [p for p in self.family.indexer_parameters() if p.requires_grad]
 
     def _sample(self) -> tuple[Tensor, Tensor] | None:
+        named = self.family.model.named_parameters()
+        # Small steps show best in a matrix, and FSDP holds a layer's alike at each look.
         own = [p for p in self.family.own_parameters() if p.requires_grad and p.dim() > 1]
+        own = own or [p for name, p in named if p.requires_grad and ".indexer." not in name]
         theirs = self._trainable() or self.family.indexer_parameters()
         return (_starts(own[-1:]), _starts(theirs[-6:])) if own else None
 

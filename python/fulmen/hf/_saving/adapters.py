@@ -37,8 +37,6 @@ def save_adapters(
     After detach there are no `indexers`."""
     base = None if indexers is None else indexers.base_fingerprint
     is_plain = indexers is None or (base is not None and base == fingerprint(indexers))
-    if not is_plain and has_model_weights(folder):
-        raise mixed_folder(folder, "an adapter's indexers")
     # Every rank takes part in gathering sharded weights, and only one writes.
     weights = {} if indexers is None else indexers.weights_in_effect()
     if is_writer:
@@ -47,10 +45,13 @@ def save_adapters(
         if (folder / CARD).exists():  # PEFT adds to it
             shutil.copy(folder / CARD, name)
         save(scratch := Path(name))
-        for config in list(scratch.rglob(ADAPTER_CONFIG)) if is_writer else ():
-            target = folder / config.parent.relative_to(scratch)
+        saved = [path.parent for path in scratch.rglob(ADAPTER_CONFIG)] if is_writer else []
+        targets = {own: folder / own.relative_to(scratch) for own in saved}
+        for target in () if is_plain else filter(has_model_weights, targets.values()):
+            raise mixed_folder(target, "an adapter's indexers")
+        for own, target in targets.items():
             if indexers is not None and not is_plain:
-                _lead_to_fulmen(config.parent, indexers.family.model)
+                _lead_to_fulmen(own, indexers.family.model)
             _clear(target)
             if indexers is not None and not has_model_weights(target):
                 files.write(target, indexers.saved_form(), weights)

@@ -37,7 +37,7 @@ class Methods:
         is_follower = is_sharded(inner_model(model)) and torch.distributed.get_rank() > 0
         is_writer = given.get("is_main_process", True) and not is_follower
         if indexers is not None:
-            indexers.training_check.check(is_saving=True)
+            indexers.training_check.check(is_final=True)
 
         def save(path: Path) -> None:
             method(model, str(path), *args, **options)
@@ -50,11 +50,15 @@ class Methods:
         if (folder / files.SETTINGS).exists():
             is_adapter = (folder / ADAPTER_CONFIG).exists()
             raise mixed_folder(folder, "an adapter's indexers" if is_adapter else "saved indexers")
+        # The config writes the format itself (_model_config.py).
+        variant = given.get("variant")
+        index = folder / ".".join(filter(None, ["model.safetensors.index", variant, "json"]))
+        earlier = index.exists() and index.stat().st_mtime_ns
         save(folder)
         # transformers leaves an earlier save's single file beside new shards, and opens that one.
-        stem = ".".join(filter(None, ["model", given.get("variant")]))
-        if is_writer and any(folder.glob(f"{stem}-*-of-*.safetensors")):
-            (folder / f"{stem}.safetensors").unlink(missing_ok=True)
+        if is_writer and index.exists() and index.stat().st_mtime_ns != earlier:
+            single = ".".join(filter(None, ["model", variant, "safetensors"]))
+            (folder / single).unlink(missing_ok=True)
 
     def load_adapter(self, model_id: str, adapter_name: str, *args: Any, **options: Any) -> Any:
         """As a Trainer's resuming calls it."""

@@ -81,7 +81,7 @@ class StateDictHooks:
         return [*hooks, family.decoder.register_state_dict_pre_hook(self.before_saving)]
 
     def before_saving(self, *_: object) -> None:
-        self.indexers.training_check.check(is_saving=True)
+        self.indexers.training_check.check(is_final=False)
 
     def before_loading(
         self, indexer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: object

@@ -20,9 +20,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..errors import one_line
-from .conversations import ChatEncoder
+from .conversations import rendered
 from .documents import Content, pieces_of
-from .sequences import Packed, Span, without_loss
+from .sequences import Packed, Span
 from .sources import Source
 
 CHARACTERS_PER_TOKEN = 8  # about twice what prose has, so that enough is kept
@@ -84,7 +84,7 @@ class Corpus:
         held_out: int,
     ) -> None:
         self.source, self.tokenizer, self.length = source, tokenizer, length
-        self.chats, self.kept = ChatEncoder(tokenizer), tempfile.TemporaryFile()  # noqa: SIM115
+        self.kept = tempfile.TemporaryFile()  # noqa: SIM115
         self.pieces: Lowest[Piece] = Lowest((training + held_out) * CHARACTERS_PER_TOKEN)
         self.candidates: Lowest[Document] = Lowest(held_out * CHARACTERS_PER_TOKEN)
         self.documents = self.empty_rows = self.size = self.head_size = self.digest_sum = 0
@@ -110,7 +110,7 @@ class Corpus:
         end_size, is_in_head = 0, not self.source.is_stream or self.size < STREAM_HEAD
         for number, content in enumerate(contents):
             text = content if isinstance(content, str) else _as_text(content)
-            digest.update(text.encode())
+            digest.update(text.encode(errors="replace"))
             size = len(text)
             document.size, self.size = document.size + size, self.size + size
             # A stream is shuffled already.
@@ -147,11 +147,15 @@ class Corpus:
         self.kept.seek(piece.offset)
         place, content = pickle.load(self.kept)
         with one_line(place):
-            if isinstance(content, str):
-                options = {"add_special_tokens": piece.number == 0, "verbose": False}
-                return np.array(self.tokenizer(content, **options)["input_ids"], np.int32)
-            ids, is_assistant = self.chats.encode(content)
-            return np.where(is_assistant, ids, without_loss(np.array(ids))).astype(np.int32)
+            is_text = isinstance(content, str)
+            text = content if is_text else rendered(content, self.tokenizer)
+        text = text.encode(errors="replace").decode()  # JSON may hold half of a surrogate pair
+        begins = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        is_plain = (
+            piece.number == 0 and not begins and (is_text or not self.tokenizer.chat_template)
+        )
+        encoded = self.tokenizer(text, add_special_tokens=is_plain, verbose=False)
+        return np.array(encoded["input_ids"], np.int32)
 
     def estimated_tokens(self) -> int:
         """Of the part that documents are held out from."""

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from .conversations import Conversation, as_turns, conversation
-from .formats import COMMAS
+from .formats import COMMAS, FIRST_LINE
 
 # A text may be of any size, so it comes in pieces. A conversation is one piece.
 Content = str | Conversation
 CHAT_COLUMNS = ("messages", "conversations")
-COLUMNS = ("text", *CHAT_COLUMNS, "completion")
+COLUMNS = ("text", *CHAT_COLUMNS, "completion", "output")
 MOST_NULS = 0.01  # of a text's characters, beyond a stray one
 
 
@@ -36,6 +36,7 @@ def _content(row: dict[str, Any], column: str | None) -> Any:
     if not (present := [name for name in wanted if name in alike]):
         is_one = len(row) == 1 and any(separator in next(iter(row)) for separator in ";\t|")
         advice = COMMAS if is_one else "--column chooses one"
+        advice = FIRST_LINE if len(row) > 1 and "" in row else advice
         raise ValueError(f"it has no column {column or 'text'!r}, only {list(row)}: {advice}")
     name = next((name for name in present if alike[name] not in (None, "", [])), None)
     if name is None:
@@ -44,6 +45,9 @@ def _content(row: dict[str, Any], column: str | None) -> Any:
     if name == "completion" and not column and alike.get("prompt"):
         turns = [*as_turns(alike["prompt"], "user"), *as_turns(value, "assistant")]
         return conversation(turns, alike)
+    if name == "output" and not column and alike.get("instruction"):  # Alpaca's form
+        prompt = "\n\n".join(filter(None, [alike["instruction"], alike.get("input")]))
+        return conversation([*as_turns(prompt, "user"), *as_turns(value, "assistant")], alike)
     return (
         conversation(value, alike)
         if name in CHAT_COLUMNS or isinstance(value, list | dict)

@@ -7,7 +7,9 @@ So those go through the standard library's parsers.
 import csv
 import glob
 import json
+import zipfile
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +21,7 @@ from ..errors import one_line
 Rows = Iterator[tuple[str, Any]]
 TEXT = (".txt", ".text", ".md")
 LONGEST_FIELD = 1 << 28  # the csv module's own limit is 128K characters
+FIRST_LINE = "its first line should be the header, with no title above it"
 COMMAS = "a CSV file needs commas between its fields, and quotes around a field that holds one"
 
 
@@ -37,6 +40,8 @@ def rows_of(path: Path, name: str) -> Rows:
 
 def _open(path: Path, newline: str | None = None) -> TextIO:
     compression = fsspec.utils.infer_compression(path.name.lower())
+    if compression == "zip" and len(members := zipfile.ZipFile(path).namelist()) > 1:
+        raise ValueError(f"it holds {len(members)} files, and only one would be read: unpack it")
     return fsspec.filesystem("file").open(
         str(path), "rt", compression=compression, encoding="utf-8-sig", newline=newline
     )
@@ -58,14 +63,28 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _json(path: Path) -> Rows:
-    """An array, which is read whole, or JSON Lines. People use each suffix for both."""
+    """JSON Lines, or one value, which is read whole. People use each suffix for both."""
     with _open(path) as file:
-        is_array = file.read(4096).lstrip().startswith("[")
-    if not is_array:
+        first, *more = [*islice(filter(None, map(str.strip, file)), 2)] or [""]
+    if more and first.startswith("{") and not first.endswith(("{", "[")):
         yield from _json_lines(path)
-        return
-    with _open(path) as file:
-        yield from numbered(json.load(file))
+    elif first:
+        with _open(path) as file:
+            value = json.load(file)
+        rows = _rows_in(value)
+        yield from [("line 1", value)] if rows is None else numbered(rows)
+
+
+def _rows_in(value: Any) -> list[Any] | None:
+    """Of an array, of {"data": [...]}, or of what pandas writes. None if the value is one row."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    if isinstance(rows := value.get("data"), list) and "text" not in value:
+        names = value.get("columns")
+        return [dict(zip(names, row, strict=True)) for row in rows] if names else rows
+    if not value or not all(isinstance(column, dict) for column in value.values()):
+        return None
+    return [{name: value[name].get(row) for name in value} for row in next(iter(value.values()))]
 
 
 def _delimited(path: Path) -> Rows:
@@ -88,6 +107,7 @@ def _delimited(path: Path) -> Rows:
                 line = reader.line_num + 1
         except csv.Error as error:
             advice = COMMAS if delimiter == "," else "a quote must enclose a whole field"
+            advice += f"; {FIRST_LINE}" if len(header) == 1 else ""
             raise ValueError(f"cannot read line {line} ({advice}): {error}") from None
 
 

@@ -11,19 +11,8 @@ from torch import Tensor
 Span = tuple[int, int]
 
 
-def without_loss(ids: np.ndarray) -> np.ndarray:
-    """A token that the model's loss skips is stored as a negative number."""
-    return -1 - ids
-
-
-def inputs_of(stored: np.ndarray) -> dict[str, Tensor]:
-    skipped = torch.tensor(stored < 0)
-    ids = torch.tensor(np.maximum(stored, without_loss(stored)), dtype=torch.long)
-    return {"input_ids": ids, "labels": ids.masked_fill(skipped, -100)}
-
-
 class Packed:
-    """Documents end to end."""
+    """Documents end to end, so that short ones give the indexers something to select from."""
 
     def __init__(self, tokens: np.ndarray, spans: list[Span], length: int) -> None:
         self.tokens, self.length = tokens, length
@@ -37,46 +26,32 @@ class Packed:
             digest.update(self.tokens[start:end].tobytes())
         return digest.hexdigest()
 
-    def sequence(self, first: int, apart: bool) -> dict[str, Tensor]:
-        """From that token on. Restarting the positions keeps the documents `apart`."""
+    def sequence(self, first: int) -> Tensor:
+        """From that token on."""
         place = first + np.arange(self.length)
         document = np.searchsorted(self.offsets, place, "right") - 1
-        inputs = inputs_of(self.tokens[self.starts[document] + place - self.offsets[document]])
-        positions = torch.tensor(place - np.maximum(self.offsets[document] if apart else 0, first))
-        inputs["labels"][positions == 0] = -100
-        return inputs | {"position_ids": positions}
+        return torch.tensor(
+            self.tokens[self.starts[document] + place - self.offsets[document]]
+        ).long()
 
 
 class Sequences(torch.utils.data.Dataset[dict[str, Tensor]]):
     """Each depends on its number and the seed alone, so a run resumes on the same ones."""
 
-    def __init__(
-        self, packed: Packed, count: int, seed: int, *, apart: bool, needs_labels: bool
-    ) -> None:
+    def __init__(self, packed: Packed, count: int, seed: int) -> None:
         self.packed, self.count, self.seed = packed, count, seed
-        self.apart, self.needs_labels = apart, needs_labels
-        starts = range(0, packed.size - packed.length + 1, packed.length)
-        self.starts = [first for first in starts if self._is_usable(first)] if count else []
-        if count and not self.starts:
-            raise ValueError("it has no turn of the assistant to tune on")
-
-    def _is_usable(self, first: int) -> bool:
-        """A long prompt may fill a sequence, and the loss would then be 0 / 0."""
-        if not self.needs_labels:
-            return True
-        return bool((self.packed.sequence(first, self.apart)["labels"] != -100).any())
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        packed, (epoch, place) = self.packed, divmod(index, len(self.starts))
-        first = self.starts[_order(len(self.starts), self.seed, epoch)[place]]
+        packed, each_epoch = self.packed, self.packed.size // self.packed.length
+        epoch, place = divmod(index, each_epoch)
+        first = _order(each_epoch, self.seed, epoch)[place] * packed.length
         if epoch:  # later epochs cut the text at other places
             shift = random.Random(f"{self.seed} {index}").randrange(packed.length)
-            shifted = min(first + shift, packed.size - packed.length)
-            first = shifted if self._is_usable(shifted) else first
-        return packed.sequence(first, self.apart)
+            first = min(first + shift, packed.size - packed.length)
+        return {"input_ids": packed.sequence(first)}
 
 
 @lru_cache(2)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from datasets.data_files import get_data_patterns, resolve_pattern
+from datasets.data_files import EmptyDatasetError, get_data_patterns, resolve_pattern
 
 from .formats import READERS, TEXT, Rows, numbered, rows_of, suffix_of
 
@@ -69,9 +69,20 @@ def _data_set(data: Any, seed: int, splits: Sequence[str]) -> Source:
 
 def _folder(root: Path, splits: Sequence[str]) -> Source:
     base = glob.escape(str(root))
-    patterns = {str(split): each for split, each in get_data_patterns(base).items()}
+    patterns = {"train": ["**"]}
+    with suppress(EmptyDatasetError):
+        patterns = {str(split): each for split, each in get_data_patterns(base).items()}
     split = next((name for name in splits if name in patterns), None)
     every, chosen = _matching(["**"], base), _matching(patterns[split] if split else ["**"], base)
+    # datasets hides every README.md, and takes a name such as training-guide.md for a split's.
+    every |= {path for path in root.rglob("README.md") if "/." not in f"/{path.relative_to(root)}"}
+    texts = {path for path in every if suffix_of(path) in TEXT}
+    in_splits = _matching([pattern for each in patterns.values() for pattern in each], base)
+    has_tables = any(suffix_of(path) in READERS for path in every - texts)
+    if patterns.get(str(split)) == ["**"] or (
+        not has_tables and texts - in_splits - {root / "README.md"}
+    ):
+        chosen = every
     links = [path for path in root.rglob("*") if path.is_symlink() and path.is_dir()]
     left_out = {
         f"not in the {split} split": sorted(every - chosen),
