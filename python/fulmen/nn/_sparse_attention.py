@@ -17,7 +17,7 @@ from ._config import SelectionConfig, check_stage
 from ._data_parallel import show_to_running_fsdp
 from ._kept_losses import KeptLosses
 from ._output import SparseAttentionOutput
-from ._step import Index, Indexing, Operands, Selection, masks, sparse_step
+from ._step import Index, Indexing, Operands, Selection, mask_of, sparse_step
 from ._training import Teacher, indexer_loss, recall_sum
 
 SAVED_BYTES = 256  # torch.distributed.checkpoint loads a tensor into one of the same shape
@@ -140,7 +140,7 @@ class SparseAttention(nn.Module):
         )
         if cache is not None:
             cache.position += new_tokens
-        selected = None if selection is None else masks(operands, candidates, selection)[0]
+        selected = None if selection is None else mask_of(operands, candidates, selection)
 
         loss = loss_rows = recall = recall_rows = None
         if learns and index is not None:

@@ -91,7 +91,7 @@ def sparse_step(
             if is_sparse and not indexing.is_wanted and _needs_parts(operands, candidates):
                 return _in_parts(operands, candidates, index)
             selection = Selection(select(operands, candidates, index, indexing.ranks))
-    mask = masks(operands, candidates, selection if is_sparse else None)[0]
+    mask = mask_of(operands, candidates, selection if is_sparse else None)
     return Step(*_attend_with_tail(operands, candidates, mask), index, selection)
 
 
@@ -136,16 +136,16 @@ def select(
     return selected if split is None else split.join(selected)
 
 
-def masks(
-    operands: Operands, candidates: Candidates, selection: Selection | None
-) -> tuple[Mask, Mask]:
-    """Of attention's keys, and of the indexer's."""
+def mask_of(
+    operands: Operands, candidates: Candidates, selection: Selection | None, scored: bool = False
+) -> Mask:
+    """Of attention's keys, or with `scored` of the indexer's."""
     if selection is None:
-        return Mask(operands.key_range), Mask(candidates.key_range)
+        return Mask(candidates.key_range if scored else operands.key_range)
     indices = selection.indices.to(operands.q.device)  # a shared indexer may be on another one
     if selection.is_tokens:
-        return (Mask(operands.key_range, indices),) * 2
-    return candidates.attended(indices), candidates.scored(indices)
+        return Mask(operands.key_range, indices)
+    return candidates.scored(indices) if scored else candidates.attended(indices)
 
 
 def attend(operands: Operands, mask: Mask) -> tuple[Tensor, Tensor]:

@@ -155,6 +155,7 @@ def test_an_archive_of_two_files_is_refused(tmp_path):
         ("a.csv", b"My data,\nid,text\n1,a\n", "a.csv, line 2: .*no title above it"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}', "a.jsonl: line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "a.jsonl, line 2: it has no column 'text'"),
+        ("a.jsonl", b'# rows\n{"text": "a"}', "a.jsonl: line 1 is not JSON"),
         ("a.jsonl", b'{"text": 3}', "a.jsonl, line 1: expected text or a conversation, got int"),
         ("a.jsonl", b'{"messages": [{"role": "me", "content": ""}]}', "line 1: .*got 'me'"),
         (

@@ -1,5 +1,6 @@
 """Whatever goes wrong in a conversion is one line that says where."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 def first_line(error: BaseException) -> str:
     if isinstance(error, UnicodeError):
         return f"it is not UTF-8 text: {error}"
+    if isinstance(error, json.JSONDecodeError):
+        return f"line {error.lineno} is not JSON: {error.msg}"
     if isinstance(error, RuntimeError) and "inline_container.cc" in str(error):  # from torch.save
         return "a file could not be written whole: the disk may be full"
     line = " ".join(str(error).strip().partition("\n")[0].split())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._groups import Group
-from ...nn._step import Index, Step, masks
+from ...nn._step import Index, Step, mask_of
 from ...nn._training import Teacher, far_keys, indexer_loss
 from .._families import LayerPlan
 from .._inputs.call import ModelCall
@@ -43,7 +43,7 @@ class LayerLosses:
         if owner in self.shared_owners:
             self.shared[owner] = index
         teacher = Teacher(operands.q, operands.k, operands.scale, step.lse, head_group)
-        mask, weight = masks(operands, plan.candidates, step.selection)[1], None
+        mask, weight = mask_of(operands, plan.candidates, step.selection, scored=True), None
         if config.loss_skips_last:
             skipped = config.keep_first or 0, config.loss_skips_last
             far, weight = far_keys(teacher, operands.key_range, operands.sink, *skipped)
