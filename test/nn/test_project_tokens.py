@@ -61,10 +61,19 @@ def test_a_token_has_the_same_bits_alone_and_in_a_prompt(dtype):
     indexer = LightningIndexer(1100, 3, 20, normalize_input=True, dtype=dtype)
     x, positions = torch.randn(2, 300, 1100).to(dtype), torch.arange(300)
     whole = indexer(x)
+    assert is_fused(indexer, x) and whole[0].dtype == whole[1].dtype == dtype
     for rows, count in [(slice(7, 8), 1), (slice(290, 293), 2), (slice(100, 140), 3)]:
         with threads(count):
             part = indexer(x[:1, rows], positions=positions[rows])
         assert_same_bits(part, [t[:1, rows] for t in whole])
+
+
+@torch.no_grad()
+def test_a_large_fp16_input_is_normalised_without_overflow():
+    indexer = LightningIndexer(64, 2, 8, normalize_input=True, dtype=torch.half)
+    indexer.wk.weight.fill_(1).tril_(20)
+    x = torch.rand(1, 3, 64).half()
+    assert_close(indexer(x * 2**15), indexer(x), rtol=2e-3, atol=2e-3)
 
 
 class Doubled(Linear):

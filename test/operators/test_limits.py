@@ -38,9 +38,9 @@ def test_a_layers_settings():
         layer = SparseAttention(None, **{"topk": 20000, name: highest})
         with pytest.raises(ValueError, match=f"{name} should be at most {highest}"):
             setattr(layer, name, highest + 1)
-    with pytest.raises(ValueError, match="at most topk, 4, got 2 . 3"):
+    with pytest.raises(ValueError, match="keep_last should be at most 4, got 5"):
         SparseAttention(None, 4, keep_first=2, keep_last=3)
-    with pytest.raises(TypeError, match="topk should be an int, got 4.0"):
+    with pytest.raises(ValueError, match="topk should be of type int, got 4.0"):
         SparseAttention(None, 4.0)
 
 

@@ -108,6 +108,7 @@ class LightningIndexer(nn.Module):
             q, k, w = self._by_modules(x, q_input, rope, keys_only)
         else:
             q, k, w = ops._project_tokens.default(*arguments)
+            q, k = (q, k) if k.dtype == x.dtype else (q.to(x.dtype), k.to(x.dtype))
         k = quantized(k, self.quantize, self.hadamard)
         return (None, k, None) if keys_only else (quantized(q, self.quantize, self.hadamard), k, w)
 

@@ -36,9 +36,16 @@ def projection_arguments(
     tensors = [t for t in (x, q_input, wq, wk, gain, shift, ww, w_bias, cos, sin) if t is not None]
     if q_bias is not None or k_bias is not None or not _are_plain(tensors):
         return None
-    # The products come before the input's norm, and could leave fp16's range.
-    if not x.dtype == wq.dtype == wk.dtype or (indexer.normalize_input and x.dtype == torch.half):
+    if not x.dtype == wq.dtype == wk.dtype:
         return None
+    if indexer.normalize_input and x.dtype == torch.half:
+        # The products come before the input's norm, and could leave fp16's range.
+        x, wq, wk, q_input = (
+            x.float(),
+            wq.float(),
+            wk.float(),
+            q_input if q_input is None else q_input.float(),
+        )
     weights = None if keys_only else wq, wk, gain, shift, ww, w_bias
     options = indexer.k_norm.eps, indexer.normalize_input, indexer.rope_interleaved  # type: ignore[union-attr]
     return x, q_input, *weights, cos, sin, *options
