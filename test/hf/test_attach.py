@@ -112,7 +112,7 @@ def test_each_thread_has_its_own_observers():
         with indexers.intercept(seen["other"].append):
             entered.set()
             left.wait(30)
-            model(ids)
+            model(ids[:, :7])
 
     with indexers.intercept(seen["main"].append):
         (thread := threading.Thread(target=other)).start()
@@ -120,5 +120,5 @@ def test_each_thread_has_its_own_observers():
         model(ids)
     left.set()
     thread.join()
-    model(ids)
-    assert [len(calls) for calls in seen.values()] == [2, 2]
+    model(ids[:, :3])
+    assert [[x.q.shape[1] for x in calls] for calls in seen.values()] == [[20, 20], [7, 7]]
