@@ -23,7 +23,7 @@ def projection_arguments(
     what the modules do."""
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return None
-    parameters = []
+    parameters: list[Tensor | None] = []
     for name, kind in PARTS.items():  # from the dicts, as a module's attributes are slow to find
         part = indexer._modules[name]
         if part is None or not is_plain(part, kind):
