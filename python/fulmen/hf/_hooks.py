@@ -3,7 +3,6 @@
 After `begin_layer` the layer's own forward updates its cache, and then calls forward_pass.py.
 """
 
-import inspect
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from ._forward.layer_losses import LayerLosses
 from ._forward.total_loss import CountedOnce, share_of_labels
 from ._indexers import Indexers
 from ._inputs.cache import IS_LATENT, sparse_layer
-from ._inputs.call import CALL, LAYER, LayerCall, cache_among
+from ._inputs.call import CALL, LAYER, LayerCall, argument_names, cache_among
 
 OUTER_INPUTS = "fulmen_outer_inputs"
 Arguments = tuple[Any, ...]
@@ -32,10 +31,10 @@ Options = dict[str, Any]
 class Hooks:
     def __init__(self, indexers: Indexers) -> None:
         self.indexers, self.family = indexers, indexers.family
-        self.model_names = _argument_names(self.family.model)
-        self.outer_names = _argument_names(self.family.model.base_model)
-        self.decoder_names = _argument_names(self.family.decoder)
-        self.layer_names = {n: _argument_names(layer) for n, layer in self.family.layers.items()}
+        self.model_names = argument_names(self.family.model)
+        self.outer_names = argument_names(self.family.model.base_model)
+        self.decoder_names = argument_names(self.family.decoder)
+        self.layer_names = {n: argument_names(layer) for n, layer in self.family.layers.items()}
 
     def register(self) -> list[RemovableHandle]:
         model, decoder = self.family.model, self.family.decoder
@@ -153,7 +152,3 @@ class Hooks:
             return total, *output[1:]
         output["loss"] = total
         return output
-
-
-def _argument_names(module: Any) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]

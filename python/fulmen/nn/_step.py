@@ -82,7 +82,7 @@ def sparse_step(
     index = None
     if indexing is not None:
         selects = selection is None and (
-            indexing.always_selects or (is_sparse and not _keeps_all(candidates))
+            indexing.always_selects or (is_sparse and not keeps_all(candidates))
         )
         index = _project_and_append(indexing, keys_only=not (selects or indexing.is_wanted))
         if index is not None and indexing.choose is not None:
@@ -195,7 +195,7 @@ def _attend_with_tail(
     return merge_attention(out, lse, tail_out, tail_lse + log_weight)
 
 
-def _keeps_all(candidates: Candidates) -> bool:
+def keeps_all(candidates: Candidates) -> bool:
     """Dense attention then needs no scores. An exported program must serve every length."""
     if not candidates.can_be_dense or is_exporting():
         return False

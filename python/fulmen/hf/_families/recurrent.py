@@ -1,6 +1,5 @@
 """Keeps packed documents apart in the convolutions and recurrences between attention layers."""
 
-import inspect
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from .._inputs.call import CALL, ModelCall
+from .._inputs.call import CALL, ModelCall, argument_names
 
 PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -23,7 +22,7 @@ class ByDocument:
 
     def __init__(self, module: nn.Module) -> None:
         self.forward = module.forward
-        self.names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.names = argument_names(module)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         call: ModelCall | None = options.get(CALL)

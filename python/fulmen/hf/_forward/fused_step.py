@@ -15,6 +15,7 @@ from ...nn._candidates import Candidates
 from ...nn._config import SelectionConfig
 from ...nn._indexer import LightningIndexer
 from ...nn._projection import is_plain, projection_arguments
+from ...nn._step import keeps_all
 from .._inputs.cache import Growing
 from .._inputs.call import LayerCall, ModelCall
 
@@ -59,7 +60,7 @@ def fused_step_for(call: ModelCall, selection: SelectionConfig) -> FusedStep | N
     ):
         return None
     candidates = Candidates(selection, int(call.past) + 1, padding.key_range, padding.max_keys)
-    if config.quantize or config.hadamard or topk >= candidates.most_seen(candidates.keys):
+    if config.quantize or config.hadamard or keeps_all(candidates):
         return None
     sizes = topk, selection.block_size, first, last
     return FusedStep((*sizes, candidates.key_range, candidates.block_start, selection.tail))

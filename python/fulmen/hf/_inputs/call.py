@@ -1,5 +1,6 @@
 """One call of a model, and of one of its attention layers: what they were given."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,6 +101,10 @@ class LayerCall:
     @property
     def dropped(self) -> int | Tensor:
         return self.call.dropped(self.number, self.operands.k.shape[1])
+
+
+def argument_names(module: Any) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def cache_among(arguments: dict[str, Any]) -> Any:
