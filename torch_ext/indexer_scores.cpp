@@ -107,6 +107,20 @@ Tensor indexer_topk(const Tensor& q, const Tensor& k, const Tensor& w, SymInt to
                                    max_keys, keep_first, keep_last);
 }
 
+// Scoring the selection again costs little beside choosing it, and gives the scores a gradient.
+std::tuple<Tensor, Tensor> indexer_topk_with_scores(
+    const Tensor& q, const Tensor& k, const Tensor& w, SymInt topk, const OptionalTensor& key_range,
+    std::optional<bool> causal, bool relu, MaxKeys max_keys, int64_t block_size, int64_t keep_first,
+    int64_t keep_last, const OptionalTensor& block_start) {
+  const Tensor selected = indexer_topk(q, k, w, topk, key_range, causal, relu, max_keys, block_size,
+                                       keep_first, keep_last, block_start, {}, {}, {});
+  const bool is_causal = !key_range && causal.value_or(true);
+  const Tensor scores =
+      indexer_scores(q, k, w, selected, key_range, is_causal, relu, block_size, block_start);
+  if (block_size == 1) return {selected, scores};
+  return {selected, scores.unflatten_symint(2, {topk, block_size}).amax(3)};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(fulmen, library) {
@@ -144,6 +158,11 @@ TORCH_LIBRARY_FRAGMENT(fulmen, library) {
       "causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int "
       "keep_last=0, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, "
       "Tensor? cu_seqlens_q=None) -> Tensor");
+  define_front<indexer_topk_with_scores>(
+      library,
+      "indexer_topk_with_scores(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? "
+      "key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, "
+      "int keep_first=0, int keep_last=0, Tensor? block_start=None) -> (Tensor, Tensor)");
   define_masked<topk_kernel>(
       library,
       "_indexer_topk(Tensor q, Tensor k, Tensor w, Tensor? indices, Tensor? key_range, bool "

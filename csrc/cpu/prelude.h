@@ -26,6 +26,7 @@
 #include <numeric>
 #include <optional>
 #include <thread>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>

@@ -40,7 +40,8 @@ class AttentionForward {
   };
 
   void attend(int64_t stream, const RunGroup<T>& group, int thread) const {
-    const KeyStream k(p_, p_.k, p_.dim, stream), v(p_, p_.v, p_.value_dim, stream);
+    const auto* band = table_.band_keys(group.runs[0].batch, group.runs[0].query[0]);
+    const KeyStream k(p_, p_.k, p_.dim, stream, band), v(p_, p_.v, p_.value_dim, stream, band);
     Softmax soft[kGroupRuns];
     for (int64_t n = 0; n < group.count; ++n) start_rows(group.runs[n], n, soft[n], thread);
     group.for_each_chunk([&](Span chunk) {

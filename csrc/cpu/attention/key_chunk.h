@@ -8,15 +8,22 @@ namespace fulmen::cpu::FULMEN_ISA {
 // One key head of one batch entry, in a [B,Sk,Hkv,dim] tensor.
 struct KeyStream {
   Row first;
-  int64_t step, keys, dim;  // `step` counts bytes
+  int64_t step, keys, dim;    // `step` counts bytes
+  const int32_t* renumbered;  // optional: a KeyTable's band
 
-  KeyStream(const AttentionParams& p, const View& x, int64_t dim, int64_t stream)
+  KeyStream(const AttentionParams& p, const View& x, int64_t dim, int64_t stream,
+            const std::vector<int32_t>* band = nullptr)
       : first(x.row(stream / p.kv_heads, 0, stream % p.kv_heads)),
         step(x.leading[1] * size_of(x.dtype)),
-        keys(p.keys),
-        dim(dim) {}
+        keys(band ? std::ssize(*band) : p.keys),
+        dim(dim),
+        renumbered(band ? band->data() : nullptr) {}
 
-  Row operator()(int64_t key) const { return {first.data + key * step, first.dtype, first.stride}; }
+  // A prefetch may ask for a key past the last.
+  Row operator()(int64_t key) const {
+    if (renumbered) key = renumbered[std::min(key, keys - 1)];
+    return {first.data + key * step, first.dtype, first.stride};
+  }
 
   // Asks for the `part`-th of `parts` of the chunk after this one. Its rows lie far apart, and
   // would otherwise be waited for one by one.
@@ -59,7 +66,8 @@ class KeyRows {
     const Matrix<Word> to = from(0, thread);
     if constexpr (kPerWord<Word> == 1) {
       return with_elements(source(chunk.begin), [&, own = source](const auto* data) {
-        for (int64_t i = 0; i < chunk.size(); ++i, data += own.step / sizeof *data) {
+        for (int64_t i = 0; i < chunk.size(); ++i) {
+          data = reinterpret_cast<decltype(data)>(own(chunk.begin + i).data);
           convert(data, own.first.stride, to[i], 1, own.dim);
         }
       });

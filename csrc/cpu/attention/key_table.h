@@ -2,6 +2,9 @@
 //
 // Those kernels use a key several times as fast as the kernels for lists do. So lists that hold
 // much of their ranges become a table of bits, which masks the ranges. It is no larger than they.
+//
+// Lists may also lie far apart and yet be much alike, as a tail's are. For a forward pass, each
+// *band* of queries then numbers its keys anew as they first appear, and the ranges count those.
 #pragma once
 
 #include "csrc/cpu/sparse/query_tile.h"
@@ -20,7 +23,10 @@ class KeyTable {
     // How much of its range a list must hold. Each of a key head's query heads repays a gather.
     const double share = std::min(0.85, 0.3 * std::cbrt(p.group()));
     const bool may_pay = p.queries * p.group() >= 16 && p.queries >= 4 && !p.page_table;
-    is_usable_ = may_pay && p.slots >= share * p.keys / 4 && sampled_share() >= share && fill();
+    const bool is_dense = may_pay && p.slots >= share * p.keys / 4 && sampled_share() >= share;
+    const bool may_renumber =
+        may_pay && !p.grad_out && p.queries >= 32 && p.slots >= 32 && p.keys <= p.queries * p.slots;
+    is_usable_ = is_dense ? fill() : may_renumber && fill_renumbered(share);
   }
 
   // False for lists that the kernels for lists should take.
@@ -32,10 +38,20 @@ class KeyTable {
 
   // A word for each key, in which the query has bit t % 64. Null without lists.
   uint64_t* words(int64_t b, int64_t t) const {
-    return p_.indices ? &words_[(b * tiles_ + t / 64) * (p_.keys + 1)] : nullptr;
+    return p_.indices ? &words_[(b * tiles_ + t / 64) * (width_ + 1)] : nullptr;
+  }
+
+  bool starts_band(int64_t t) const { return is_renumbered_ && t % kBandQueries == 0; }
+
+  // The keys that the numbers of that query's band stand for. Null if they are the keys' own.
+  const std::vector<int32_t>* band_keys(int64_t b, int64_t t) const {
+    return is_renumbered_ ? &bands_[b * ceil_div(p_.queries, kBandQueries) + t / kBandQueries]
+                          : nullptr;
   }
 
  private:
+  static constexpr int64_t kBandQueries = 512;
+
   static Span hull_of(const Selection& list) {
     if (list.size == 0) return {};
     Vec<int32_t> least = splat(list.keys[0]), most = least;
@@ -81,30 +97,65 @@ class KeyTable {
     return twice & bit;
   }
 
-  // False if a list repeats a key, which one bit cannot say.
-  bool fill() {
-    words_ = {p_.batch, tiles_, p_.keys + 1};  // a vector's bits may be read with the next word
+  void allocate(int64_t width) {
+    width_ = width;
+    words_ = {p_.batch, tiles_, width + 1};  // a vector's bits may be read with the next word
     queries_ = {p_.batch, p_.queries};
+  }
+
+  // Queries come in order. False if the list repeats a key, which one bit cannot say.
+  bool enter(int64_t b, int64_t t, const Selection& list) const {
+    if (t % 64 == 0) std::fill_n(words(b, t), width_ + 1, 0);
+    const Span keys = hull_of(list);
+    queries_[b * p_.queries + t] = {keys, list.size < keys.size()};
+    return !mark(list, keys, uint64_t{1} << t % 64, words(b, t));
+  }
+
+  bool fill() {
+    allocate(p_.keys);
     const Scratch<int32_t> room(1, p_.slots + kLanes<int32_t>);
-    std::atomic<bool> repeats{false};
+    std::atomic<bool> fits{true};
     run_tasks(p_.batch * tiles_, [&](int64_t task, int thread) {
       const int64_t b = task / tiles_, first = task % tiles_ * 64;
-      uint64_t *own = words(b, first), twice = 0;
-      std::fill_n(own, p_.keys + 1, 0);
-      for (int64_t t = first; t < std::min(first + 64, p_.queries) && !repeats; ++t) {
-        const Selection list = Selection::of(p_, b, t, room.of(thread), nullptr);
-        const Span keys = hull_of(list);
-        twice |= mark(list, keys, uint64_t{1} << t % 64, own);
-        queries_[b * p_.queries + t] = {keys, list.size < keys.size()};
+      for (int64_t t = first; t < std::min(first + 64, p_.queries) && fits; ++t) {
+        if (!enter(b, t, Selection::of(p_, b, t, room.of(thread), nullptr))) fits = false;
       }
-      if (twice) repeats = true;
     });
-    return !repeats;
+    return fits;
+  }
+
+  // Lists that differ overflow a band within a few queries. One that spans a change of the tail's
+  // runs holds two samples.
+  bool fill_renumbered(double share) {
+    allocate(2 * p_.slots);
+    const int64_t bands = ceil_div(p_.queries, kBandQueries);
+    bands_.resize(p_.batch * bands);
+    const Scratch<int32_t> room(1, p_.slots + kLanes<int32_t>), numbers(1, p_.keys);
+    std::atomic<bool> fits{true};
+    std::atomic<int64_t> listed{0}, spanned{0};
+    run_tasks(p_.batch * bands, [&](int64_t task, int thread) {
+      const int64_t b = task / bands, band = bands - 1 - task % bands, first = band * kBandQueries;
+      std::vector<int32_t>& keys = bands_[b * bands + band];
+      int32_t* number = numbers.of(thread);
+      if (fits) std::fill_n(number, p_.keys, -1);
+      for (int64_t t = first; t < std::min(first + kBandQueries, p_.queries) && fits; ++t) {
+        const Selection list = Selection::of(p_, b, t, room.of(thread), nullptr);
+        for (int64_t i = 0; i < list.size; ++i) {
+          int32_t& own = number[list.keys[i]];
+          if (own < 0) own = static_cast<int32_t>(keys.size()), keys.push_back(list.keys[i]);
+          list.keys[i] = own;
+        }
+        if (std::ssize(keys) > width_ || !enter(b, t, list)) return void(fits = false);
+        listed += list.size, spanned += of(b, t).keys.size();
+      }
+    });
+    return is_renumbered_ = fits && listed >= share * spanned;
   }
 
   const AttentionParams& p_;
-  int64_t tiles_;
-  bool is_usable_ = true;
+  int64_t tiles_, width_ = 0;
+  bool is_usable_ = true, is_renumbered_ = false;
+  std::vector<std::vector<int32_t>> bands_;
   Buffer<uint64_t> words_;
   Buffer<Query> queries_;
 };

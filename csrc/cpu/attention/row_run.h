@@ -130,7 +130,8 @@ void for_each_run_group(const AttentionParams& p, const KeyTable& table, int64_t
   for (int64_t row = rows.begin, t = row / heads, h = row % heads; row < rows.end;) {
     const KeyTable::Query own = table.of(batch, t);
     if (!run || row % kRunRows == 0 || keys.overlap(own.keys).empty()) {
-      if (group.count == size) body(group, false), group.count = 0;
+      const bool starts_band = run && h == 0 && table.starts_band(t);
+      if (group.count == size || starts_band) body(group, false), group.count = 0;
       run = &group.runs[group.count++];
       run->batch = batch, run->count = 0, run->listed = table.words(batch, t);
       keys = shared = own.keys;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cpu/indexer/driver.h"
-#include "csrc/cpu/indexer/topk.h"
+#include "csrc/cpu/indexer/screened_topk.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -44,6 +44,11 @@ void run_job(const IndexerParams& p, const LseBackwardJob& job) {
 
 template <class T>
 void run_job(const IndexerParams& p, const TopkJob& job) {
+#if FULMEN_VECTOR_BYTES > 16
+  bool is_fp32 = false;  // bf16's dot product is twice as fast as it is
+  with_word<T>(p.q.dtype, [&](auto word) { is_fp32 = std::is_same_v<decltype(word), float>; });
+  if (is_fp32 && ScreenedTopk::may_pay(p, job) && ScreenedTopk(p, job).run()) return;
+#endif
   if (!p.cu_seqlens_q) {
     return run_stages<T>(p, [&](ScoreRow<T> row) { select_blocks(p, job, row); });
   }

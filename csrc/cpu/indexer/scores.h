@@ -8,6 +8,30 @@
 
 namespace fulmen::cpu::FULMEN_ISA {
 
+// A tile's scores, from so many heads' rows of products.
+template <bool KeepSigns, class T>
+FULMEN_INLINE void add_heads(const ScoreFunction<T> f, const T* products, const T* weights,
+                             int64_t heads, bool accumulate, T* scores, uint64_t* signs) {
+  constexpr int kWidth = kLanes<T>, kVectors = kTileKeys / kWidth;
+  // One running sum, so that a query's bits do not depend on where the pieces cut its heads.
+  Vec<T> sums[kVectors];
+  FULMEN_UNROLL
+  for (int v = 0; v < kVectors; ++v) sums[v] = accumulate ? load(scores + v * kWidth) : Vec<T>{};
+  for (int64_t h = 0; h < heads; ++h, products += kTileKeys) {
+    const Vec<T> weight = splat(weights[h]);
+    uint64_t bits = 0;
+    FULMEN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec<T> product = load(products + v * kWidth);
+      sums[v] += weight * f(product);
+      if constexpr (KeepSigns) bits |= f.derivative_bits(product) << v * kWidth;
+    }
+    if constexpr (KeepSigns) signs[h] = bits;
+  }
+  FULMEN_UNROLL
+  for (int v = 0; v < kVectors; ++v) store(scores + v * kWidth, sums[v]);
+}
+
 template <class Word>
 class ScoreStage {
   using T = Accumulator<Word>;
@@ -80,10 +104,10 @@ class ScoreStage {
           const T* from = products + (row - first) * kTileKeys;
           T* scores = &work_.scores[group.offset(query, tile * kTileKeys)];
           if (p_.dq) {
-            add_heads<true>(from, weights + row, count, head > 0, scores,
+            add_heads<true>(function_, from, weights + row, count, head > 0, scores,
                             work_.tile_signs(group, tile) + row);
           } else {
-            add_heads<false>(from, weights + row, count, head > 0, scores, nullptr);
+            add_heads<false>(function_, from, weights + row, count, head > 0, scores, nullptr);
           }
           row += count;
           head += count;
@@ -130,30 +154,6 @@ class ScoreStage {
       keys[i] = reinterpret_cast<const char*>(staged[i]);
     }
     multiply_as(queries.data);
-  }
-
-  template <bool KeepSigns>
-  FULMEN_INLINE void add_heads(const T* products, const T* weights, int64_t heads, bool accumulate,
-                               T* scores, uint64_t* signs) const {
-    const ScoreFunction<T> f = function_;
-    constexpr int kWidth = kLanes<T>, kVectors = kTileKeys / kWidth;
-    // One running sum, so that a query's bits do not depend on where the pieces cut its heads.
-    Vec<T> sums[kVectors];
-    FULMEN_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] = accumulate ? load(scores + v * kWidth) : Vec<T>{};
-    for (int64_t h = 0; h < heads; ++h, products += kTileKeys) {
-      const Vec<T> weight = splat(weights[h]);
-      uint64_t bits = 0;
-      FULMEN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Vec<T> product = load(products + v * kWidth);
-        sums[v] += weight * f(product);
-        if constexpr (KeepSigns) bits |= f.derivative_bits(product) << v * kWidth;
-      }
-      if constexpr (KeepSigns) signs[h] = bits;
-    }
-    FULMEN_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(scores + v * kWidth, sums[v]);
   }
 
   const IndexerParams& p_;

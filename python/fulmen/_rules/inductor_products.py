@@ -18,6 +18,7 @@ from .._tracing import is_exporting
 from .arguments import Arguments, by_name, library
 
 FEW_MULTIPLICATIONS = 1 << 18
+FEW_TO_WIDEN = 1 << 15  # elements of 16-bit operands, which Inductor would first copy as fp32
 SHORTEST_SIDE, LONGEST_DEPTH = 32, 1 << 14  # of a product that BLAS does well, and accurately
 
 
@@ -30,6 +31,8 @@ def suits_inductor(call: Arguments, result: Tensor) -> bool:
     if torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
         return False
     if call["alpha"] != 1 or call["beta"] != 1 or a.shape[-1] > LONGEST_DEPTH:
+        return False
+    if a.dtype.itemsize == 2 and a.numel() + b.numel() > FEW_TO_WIDEN:
         return False
     batch = math.prod(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     if batch * math.prod(a.shape[-2:]) * (b.shape[-1] if b.dim() > 1 else 1) <= FEW_MULTIPLICATIONS:

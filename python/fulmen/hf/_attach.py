@@ -17,6 +17,7 @@ from ._inputs.masks import padding_mask_for_generate
 from ._model_config import SparseConfig
 from ._parallel import agree_on, is_sharded
 from ._peft import is_peft_model
+from ._products import LinearForward, plain_linears
 from ._saving.adapters import fingerprint
 from ._saving.methods import Methods, extend_peft_model
 from ._saving.weights import StateDictHooks, checked_settings, load_into
@@ -71,6 +72,8 @@ def _install(outer: nn.Module, indexers: Indexers) -> None:
     for part in dict.fromkeys([model, model.base_model]):  # PEFT may wrap either
         family.replace(part, "modules", Methods(part).modules)
     family.replace(model, "create_masks_for_generate", padding_mask_for_generate)
+    for layer in plain_linears(model):
+        family.replace(layer, "forward", LinearForward(layer))
     indexers.hooks = [*Hooks(indexers).register(), *StateDictHooks(indexers).register()]
     vars(model.base_model)[ATTRIBUTE] = indexers
     for module in filter(is_peft_model, outer.modules()):

@@ -1,0 +1,41 @@
+"""Runs a model's half-precision linear layers on fulmen's products, where those are faster.
+
+On an x86 CPU without instructions for the dtype, PyTorch's own take several times as long as fp32.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from .._library import ops
+
+_linear = ops._linear.default
+SLOW_DTYPES: tuple[torch.dtype, ...] = {
+    "avx2": (torch.float16, torch.bfloat16),
+    "avx512": (torch.float16, torch.bfloat16),
+    "avx512_bf16": (torch.float16,),
+}.get(ops._instruction_set(), ())
+
+
+def plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
+    """Quantised layers have types of their own, and a device_map replaces `forward`."""
+    for _, module in model.named_modules():
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            yield module
+
+
+class LinearForward:
+    """Stands in for the forward of one instance, which stays an nn.Linear for PEFT and saving. It
+    decides at each call, since the model may be cast, moved, sharded or quantised later."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+
+    def __call__(self, input: Tensor) -> Tensor:
+        layer = self.layer
+        weight = layer.weight
+        is_slow = weight.dtype in SLOW_DTYPES and weight.is_cpu and type(weight) is nn.Parameter
+        if is_slow and type(input) is Tensor and input.dtype == weight.dtype:
+            return _linear(input, weight, layer.bias)
+        return type(layer).forward(layer, input)
