@@ -55,6 +55,7 @@ def opened(folder: str, tokens: int, kind: str = "sparse") -> Any:
     fulmen.hf.indexers_of(model).stage = "sparse" if kind == "sparse" else "dense"
     if kind in ("stock", "floor"):
         fulmen.hf.detach(model)
+    model.generation_config.eos_token_id = None
     if kind == "floor":
         remove_attention(model)
     return model

@@ -22,7 +22,7 @@ def remove_attention(model: Any) -> None:
     model.set_attn_implementation("none")
 
 
-def two_layers(key_heads: int, kind: str) -> Any:
+def two_layers(key_heads: int, kind: str, dtype: torch.dtype = torch.float32) -> Any:
     """Of Qwen3-0.6B's shape, with a small vocabulary."""
     import transformers
 
@@ -30,18 +30,19 @@ def two_layers(key_heads: int, kind: str) -> Any:
     heads = {"num_attention_heads": 16, "num_key_value_heads": key_heads, "head_dim": 128}
     rest = {"vocab_size": 256, "max_position_embeddings": 40960, "eos_token_id": None}
     config = transformers.AutoConfig.for_model("qwen3", **sizes, **heads, **rest)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     if kind == "floor":
         remove_attention(model)
     if kind in ("sparse", "dense stage"):
-        fulmen.hf.attach(model, topk=TOPK, stage=kind.split()[0])
+        fulmen.hf.attach(model, topk=TOPK, context=LONG, stage=kind.split()[0])
     return model.eval()
 
 
 class Decoding:
     """A sequence that goes on from its cache, and the time of each step."""
 
-    def __init__(self, model: Any, ids: Tensor, cache: Any) -> None:
+    def __init__(self, model: Any, ids: Tensor, cache: Any, **options: Any) -> None:
+        self.options = {"do_sample": False, "max_new_tokens": STEPS, **options}
         self.model, self.ids, self.cache, self.seconds = model, ids, cache, list[float]()
 
     def go_on(self) -> None:
@@ -51,10 +52,7 @@ class Decoding:
             moments.append(now())
             return scores
 
-        count = {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
-        self.ids = self.model.generate(
-            self.ids, cache=self.cache, logits_processor=[note], do_sample=False, **count
-        )
+        self.ids = self.model.generate(self.ids, cache=self.cache, logits_processor=[note], **self.options)
         self.seconds += torch.tensor(moments, dtype=torch.float64).diff().tolist()
 
 

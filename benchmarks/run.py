@@ -7,6 +7,7 @@ import all_reduce
 import attention
 import blocks
 import convert
+import engines
 import families
 import generate
 import gpu
@@ -35,6 +36,7 @@ MODULES = (
     all_reduce,
     model,
     generate,
+    engines,
     convert,
     megatron_layer,
 )

@@ -318,6 +318,7 @@ SAMPLES = [
     Sample("indexer_scores", "all", indexer, {"causal": False}),
     Sample("indexer_lse", "ranged", ranged),
     Sample("indexer_topk", "causal", indexer, {"topk": 4}, differentiable=0),
+    Sample("indexer_topk_with_scores", "blocks", indexer, {"topk": 1, "block_size": 2}, 0),
     Sample(CANN, "bsnd", cann_bsnd, {"mask_mode": 3, "cmp_ratio": 2}, differentiable=5),
     Sample(CANN, "tnd", cann_tnd, TND, differentiable=5),
     Sample("matmul", "shared-right", product, differentiable=2, second_derivative=True),

@@ -7,11 +7,14 @@
 
 namespace fulmen {
 
-// q, k and w. Without `wq` there are no heads, and only the keys are projected.
-std::tuple<Tensor, Tensor, Tensor> project_tokens(
-    const Tensor& x, const OptionalTensor& q_input, const OptionalTensor& wq, const Tensor& wk,
-    const Tensor& norm_weight, const Tensor& norm_bias, const Tensor& ww,
-    const OptionalTensor& w_bias, const OptionalTensor& cos, const OptionalTensor& sin, double eps,
-    bool normalize_input, bool interleaved);
+// q and w. The keys go to their `slots` of the `cache` [pages,page_size,D], or else to the last
+// rows of each batch entry's page. Both they and q are rounded to its dtype.
+std::tuple<Tensor, Tensor> project_into_cache(const Tensor& x, const OptionalTensor& q_input,
+                                              const OptionalTensor& wq, const Tensor& wk,
+                                              const Tensor& norm_weight, const Tensor& norm_bias,
+                                              const Tensor& ww, const OptionalTensor& w_bias,
+                                              const OptionalTensor& cos, const OptionalTensor& sin,
+                                              double eps, bool normalize_input, bool interleaved,
+                                              const Tensor& cache, const OptionalTensor& slots);
 
 }  // namespace fulmen

@@ -22,17 +22,18 @@ class Projection {
       read_row(p_.x.row(b, t), p_.hidden, row);
       factor = 1 / std::max<T>(std::sqrt(mean_square(row, p_.hidden)), p_.kLeastNorm);
     }
-    const auto change = [&](Row values, T by, bool is_key) {
-      const int64_t count = by == 1 && !is_key ? 2 * p_.pairs : p_.dim;
+    const auto change = [&](Row values, Row to, T by, bool is_key) {
+      const int64_t count = by == 1 && !is_key && to.data == values.data ? 2 * p_.pairs : p_.dim;
       read_row(values, count, row);
       if (by != 1) for_each_vector<T>(count, [=](auto at) { at.store(row, at.load(row) * by); });
       if (is_key) layer_norm(row);
       rotate(row, cos, sin);
-      write_row(row, count, values);
+      write_row(row, count, to);
     };
-    change(p_.k.row(b, t), factor, true);
-    for (int64_t h = 0; h < p_.heads; ++h)
-      change(p_.q.row(b, t, h), p_.q_is_of_x ? factor : 1, false);
+    if (const Row to = p_.key_out(b, t); to.data) change(p_.k.row(b, t), to, factor, true);
+    for (int64_t h = 0; h < p_.heads; ++h) {
+      change(p_.q.row(b, t, h), p_.q_out.row(b, t, h), p_.q_is_of_x ? factor : 1, false);
+    }
     T* w = reinterpret_cast<T*>(p_.w.row(b, t).data);
     for (int64_t h = 0; h < p_.heads; ++h) {
       const T bias = p_.bias ? read_value<T>(p_.bias.row(), h) : 0;

@@ -73,6 +73,11 @@ FULMEN_DEVICE T finite_or_zero(T x) {
   return x == x && !is_infinite(x) ? x : 0;
 }
 
+constexpr float kLog2e = 1.44269504f;
+
+// Good to about 2 + 1.2 |x| ulp.
+FULMEN_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2e); }
+
 // For operands of type E. The hardware's approximate exp is far more exact than 16 bits are.
 template <class E>
 FULMEN_DEVICE Accumulator<E> exp_for(Accumulator<E> x) {

@@ -73,18 +73,30 @@ FULMEN_DEVICE auto load_right(Tile tile, int column, int depth) {
   return b;
 }
 
-// Zeroes the elements for which bit 0 of keep(row, depth) is clear.
-template <class E, class Keep>
-FULMEN_DEVICE LeftFragment<E> masked(LeftFragment<E> a, Keep keep) {
-  if constexpr (kOnTensorCores<E>) {
-    FULMEN_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int row = lane_row() + i % 2 * 8, depth = lane_column() + i / 2 * 8;
-      a.parts[i] &= ((keep(row, depth) & 1) | (keep(row, depth + 1) & 1) << 16) * 0xffff;
+// Zeroes the elements whose bit is clear. `words` has one word for each row if the bits run along
+// the depth, or else one for each depth. The fragment's bits begin at `first`.
+//
+// For tensor cores a shift brings this lane's bit to the top of each byte, from where one
+// instruction spreads two of them over a register's two elements.
+template <Depth BitsRun, class E>
+FULMEN_DEVICE LeftFragment<E> masked(LeftFragment<E> a, const uint32_t* words, int first) {
+  constexpr bool kByRow = BitsRun == Depth::kAlongRows;
+  FULMEN_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    if constexpr (!kOnTensorCores<E>) {
+      const int row = lane_row() + i * 8;
+      a.parts[i] = (kByRow ? words[row] >> first : words[0] >> (first + row)) & 1 ? a.parts[i] : 0;
+    } else {
+      const int word = (kByRow ? lane_row() : lane_column()) + i * 8;
+      const int shift = 7 - (kByRow ? lane_column() : lane_row());
+      const uint32_t low = words[word] << shift;
+      const uint32_t high = kByRow ? words[word] << (shift - 1) : words[word + 1] << shift;
+      FULMEN_UNROLL
+      for (int byte = 0; byte < 2; ++byte) {
+        a.parts[kByRow ? i + 2 * byte : 2 * i + byte] &=
+            spread_top_bits(low, high, first / 8 + byte);
+      }
     }
-  } else {
-    FULMEN_UNROLL
-    for (int i = 0; i < 2; ++i) a.parts[i] = keep(lane_row() + i * 8, 0) & 1 ? a.parts[i] : 0;
   }
   return a;
 }
@@ -132,11 +144,17 @@ struct Accumulators {
     RightFragment<E> right[kRight];
     FULMEN_UNROLL
     for (int j = 0; j < kRight; ++j) {
-      right[j] = load_right<RightLayout>(b, first_column + j * 16, depth);
+      right[j] = RightLayout == Depth::kAlongRows
+                     ? load_right<RightLayout>(b.from_row(j * 16), first_column, depth)
+                     : load_right<RightLayout>(b, first_column + j * 16, depth);
     }
     FULMEN_UNROLL
     for (int i = 0; i < kLeft; ++i) {
-      add(i, load_left<LeftLayout>(a, first_row + i * 16, depth), right);
+      add(i,
+          LeftLayout == Depth::kAlongRows
+              ? load_left<LeftLayout>(a.from_row(i * 16), first_row, depth)
+              : load_left<LeftLayout>(a, first_row + i * 16, depth),
+          right);
     }
   }
 };

@@ -65,28 +65,21 @@ list_keys(const BlockKeyParams p) {
   });
 }
 
+// A block for each query.
 FULMEN_KERNEL(kThreads)
 sample_tail(const TailKeyParams p) {
-  for_each_in_grid(p.batch * p.queries * p.size, [&](int64_t i) {
-    const int64_t row = i / p.size, run = i % p.size;
-    const Span seen = p.visible(row / p.queries, row % p.queries);
-    const int bits = p.run_bits(seen);
-    p.listed[i] = p.sample(seen, bits, run);
-    if (run == 0) p.log_weight[row] = p.log_of(bits);
-  });
-}
-
-// It only stores, so a key that is selected twice makes no race that matters.
-FULMEN_KERNEL(kThreads)
-drop_selected(const TailKeyParams p) {
-  for_each_in_grid(p.batch * p.queries * p.slots, [&](int64_t i) {
-    const int64_t row = i / p.slots;
-    const KeyList list = p.list(row / p.queries, row % p.queries);
-    const int64_t key = list.key(i % p.slots);
-    if (key < 0) return;
-    const int bits = p.run_bits(list.seen);
-    const int64_t run = (key - list.seen.begin) >> bits;
-    if (p.sample(list.seen, bits, run) == key) p.listed[row * p.size + run] = -1;
+  const int64_t row = block_index();
+  const KeyList list = p.list(row / p.queries, row % p.queries);
+  const int bits = p.run_bits(list.seen);
+  int32_t* listed = p.listed + row * p.size;
+  for_each_in_block({0, p.size},
+                    [&](int64_t run) { listed[run] = p.sample(list.seen, bits, run); });
+  if (thread_index() == 0) p.log_weight[row] = p.log_of(bits);
+  sync_block();
+  // It only stores, so a key that is selected twice makes no race that matters.
+  for_each_in_block({0, p.slots}, [&](int64_t slot) {
+    const int64_t key = list.key(slot), run = (key - list.seen.begin) >> bits;
+    if (key >= 0 && p.sample(list.seen, bits, run) == key) listed[run] = -1;
   });
 }
 
@@ -104,9 +97,6 @@ void block_keys(const BlockKeyParams& p) {
   launch(list_keys, blocks_for(p.batch * p.queries * p.slots), kThreads, 0, p);
 }
 
-void tail_keys(const TailKeyParams& p) {
-  launch(sample_tail, blocks_for(p.batch * p.queries * p.size), kThreads, 0, p);
-  launch(drop_selected, blocks_for(p.batch * p.queries * p.slots), kThreads, 0, p);
-}
+void tail_keys(const TailKeyParams& p) { launch(sample_tail, p.batch * p.queries, kThreads, 0, p); }
 
 }  // namespace fulmen::cuda

@@ -77,10 +77,35 @@ FULMEN_DEVICE BFloat16 to_bfloat16(float x) {
   return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
 }
 
-// Good to about 2 + 1.2 |x| ulp. A subnormal result is 0, which makes it one instruction.
-FULMEN_DEVICE float fast_exp(float x) {
+// Rounds both, and puts the first in the low half.
+template <class E>
+FULMEN_DEVICE uint32_t to_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (kDtype<E> == Dtype::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+// Each bit of the low half is the top bit of that byte of `low`, and so for the high half.
+FULMEN_DEVICE uint32_t spread_top_bits(uint32_t low, uint32_t high, int byte) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return result;
+}
+
+FULMEN_DEVICE float max_or_nan(float a, float b) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Good to 2 ulp. A subnormal result is 0, which makes it one instruction.
+FULMEN_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
@@ -97,6 +122,15 @@ FULMEN_DEVICE void copy_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(bytes)
                : "memory");
+}
+
+// All 16 bytes, or else zeros without reading. It is one instruction, where a count takes several.
+FULMEN_DEVICE void copy_async_if(bool is_read, void* to, const void* from) {
+  asm volatile(
+      "{ .reg .pred ignored; setp.eq.u32 ignored, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, ignored; }" ::"r"(shared_address(to)),
+      "l"(__cvta_generic_to_global(from)), "r"(uint32_t{is_read})
+      : "memory");
 }
 
 FULMEN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -33,15 +33,11 @@ struct SharedTile {
   FULMEN_DEVICE SharedTile from_column(int column) const { return {data + column * sizeof(E)}; }
 };
 
-struct KeepAll {
-  FULMEN_DEVICE bool operator()(int, int) const { return true; }
-};
-
 // Starts to copy from rows that are contiguous and aligned to 16 bytes. What lies outside
-// rows × columns, or where keep(row, column) is false, is not read, and becomes 0.
-template <int Threads, class Tile, class Keep = KeepAll>
+// rows × columns is not read, and becomes 0.
+template <int Threads, class Tile>
 FULMEN_DEVICE void load_aligned(Tile tile, const typename Tile::Element* from, int64_t stride,
-                                int64_t rows, int64_t columns, Keep keep = {}) {
+                                int64_t rows, int64_t columns) {
   constexpr int kRowStep = Threads / Tile::kChunks;
   static_assert(Tile::kRows % kRowStep == 0);
   const int column = thread_index() % Tile::kChunks * Tile::kPerChunk;
@@ -51,11 +47,44 @@ FULMEN_DEVICE void load_aligned(Tile tile, const typename Tile::Element* from, i
   const auto* source = from + own_row * stride + column;
   FULMEN_UNROLL
   for (int first = 0; first < Tile::kRows; first += kRowStep, source += kRowStep * stride) {
-    const bool valid = own_row < valid_rows - first && keep(first + own_row, column);
+    const bool valid = own_row < valid_rows - first;
     auto* to = tile.from_row(first / 8 * 8).at(first % 8 + own_row, column);
     copy_async(to, valid ? source : from, valid ? bytes : 0);
   }
 }
+
+// A thread's part in copying whole, aligned rows: 16 bytes of one row in each *pass*. The hot loops
+// take this way, which costs four instructions for a pass.
+template <int Threads, class Tile>
+struct RowCopy {
+  static constexpr int kRowStep = Threads / Tile::kChunks, kPasses = Tile::kRows / kRowStep;
+  static_assert(Tile::kRows % kRowStep == 0);
+
+  FULMEN_DEVICE static int column() { return thread_index() % Tile::kChunks * Tile::kPerChunk; }
+  FULMEN_DEVICE static int row(int pass) {
+    return pass * kRowStep + thread_index() / Tile::kChunks;
+  }
+
+  // From a matrix's first element to this thread's, which is what `from` points to below.
+  FULMEN_DEVICE static int64_t offset(int64_t stride) { return row(0) * stride + column(); }
+
+  // A row for which is_read(pass) is false becomes 0.
+  template <class IsRead>
+  FULMEN_DEVICE static void start_where(Tile tile, const typename Tile::Element* from,
+                                        int64_t stride, IsRead is_read) {
+    FULMEN_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass, from += kRowStep * stride) {
+      const int first = pass * kRowStep;
+      copy_async_if(is_read(pass), tile.from_row(first / 8 * 8).at(first % 8 + row(0), column()),
+                    from);
+    }
+  }
+
+  FULMEN_DEVICE static void start(Tile tile, const typename Tile::Element* from, int64_t stride,
+                                  int rows) {
+    start_where(tile, from, stride, [&](int pass) { return pass * kRowStep < rows - row(0); });
+  }
+};
 
 template <class E>
 FULMEN_DEVICE bool is_aligned(MatrixView from) {
@@ -105,6 +134,34 @@ FULMEN_DEVICE void gather_tile(Tile tile, MatrixView from, int64_t columns, Pick
                source < 0 ? origin : origin + source * from.row_stride + column,
                source < 0 ? 0 : bytes);
   }
+}
+
+// The same as pipeline(), below, for a caller that has loops of its own. load(stage) is called for
+// each step in order, and does nothing after the last.
+template <int Stages, class Load>
+class Stream {
+ public:
+  FULMEN_DEVICE explicit Stream(Load load) : load_(load) {
+    FULMEN_NO_UNROLL
+    for (int stage = 0; stage < Stages - 1; ++stage) load_(stage), commit_copies();
+  }
+
+  // The stage that holds the next step.
+  FULMEN_DEVICE int next() {
+    wait_copies<Stages - 2>();
+    sync_block();
+    load_(stage_), commit_copies();
+    return stage_ = stage_ == Stages - 1 ? 0 : stage_ + 1;
+  }
+
+ private:
+  Load load_;
+  int stage_ = Stages - 1;
+};
+
+template <int Stages, class Load>
+FULMEN_DEVICE Stream<Stages, Load> stream_of(Load load) {
+  return Stream<Stages, Load>(load);
 }
 
 // Runs load(step, stage), then compute(step, stage), with the loads Stages - 1 steps ahead.

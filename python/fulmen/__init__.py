@@ -14,6 +14,7 @@ from ._indexer import (
     indexer_lse,
     indexer_scores,
     indexer_topk,
+    indexer_topk_with_scores,
 )
 from ._matmul import addmm, matmul, matmul_all_reduce
 from ._quantize import fake_quantize
@@ -34,6 +35,7 @@ __all__ = [
     "indexer_lse",
     "indexer_scores",
     "indexer_topk",
+    "indexer_topk_with_scores",
     "key_ranges",
     "matmul",
     "matmul_all_reduce",

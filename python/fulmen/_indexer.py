@@ -199,6 +199,38 @@ def indexer_topk(
     )
 
 
+def indexer_topk_with_scores(
+    q: Tensor,
+    k: Tensor,
+    w: Tensor,
+    topk: int,
+    *,
+    key_range: Tensor | None = None,
+    causal: bool | None = None,
+    relu: bool = True,
+    max_keys: int | None = None,
+    block_size: int = 1,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    block_start: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """X"""
+    return ops.indexer_topk_with_scores.default(
+        q,
+        k,
+        w,
+        topk,
+        key_range=key_range,
+        causal=causal,
+        relu=relu,
+        max_keys=max_keys,
+        block_size=block_size,
+        keep_first=keep_first,
+        keep_last=keep_last,
+        block_start=block_start,
+    )
+
+
 def dense_lightning_indexer_kl_loss_grad(
     q: Tensor,
     k: Tensor,

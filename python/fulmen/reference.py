@@ -6,7 +6,7 @@ The indexer's products run in the inputs' own dtype.
 
 import math
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -203,6 +203,18 @@ def indexer_topk(
     chosen = torch.where(seen & (seen.cumsum(-1) <= topk), order, keys)
     chosen = torch.nn.functional.pad(chosen, (0, topk), value=keys).sort(-1).values[..., :topk]
     return chosen.masked_fill(chosen == keys, -1).int()
+
+
+def indexer_topk_with_scores(
+    q: Tensor, k: Tensor, w: Tensor, topk: int, **options: Any
+) -> tuple[Tensor, Tensor]:
+    selected = indexer_topk(q, k, w, topk, **options)
+    for name in ("max_keys", "keep_first", "keep_last"):
+        options.pop(name, None)
+    if options.get("key_range") is None and options.get("causal") is None:
+        options["causal"] = True
+    scores = indexer_scores(q, k, w, indices=selected, **options)
+    return selected, scores.unflatten(2, (topk, options.get("block_size", 1))).amax(3)
 
 
 def teacher(

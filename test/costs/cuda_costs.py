@@ -7,9 +7,15 @@ from pathlib import Path
 import backends
 import emulation
 import fulmen
+import instructions
 import torch
+from fulmen.nn._candidates import Candidates
+from fulmen.nn._config import SelectionConfig
+from fulmen.nn._projection import projection_arguments
+from fulmen.nn._step import Indexing, Operands, sparse_step
 
 TOPK = 2048
+ONLY_LAUNCHES = ("packed", "served")  # how the names of those cases begin
 
 
 def draw(*shape):
@@ -105,6 +111,25 @@ def topk_decode():
     )
 
 
+def served_step(tail):
+    """What vLLM's plug-in asks of fulmen for one layer of Llama-3.1-8B's shape."""
+    pages, x = in_pages(), draw(1, 4096)
+    indexer = fulmen.nn.LightningIndexer(4096, 4, 64, rope_dim=0).requires_grad_(False)
+    pool = draw(8192, 16, 64)[0]
+    k, v = torch.empty(8192, 16, 8, 256, dtype=x.dtype).split(128, -1)
+    ranges, slots = torch.tensor([[0, 131_072]]), torch.tensor([5])
+    operands = Operands(draw(1, 32, 128), k, v, 0.1, ranges)
+    operands = operands._replace(page_table=pages["page_table"], seqused_k=pages["seqused_k"])
+    config = SelectionConfig(topk=TOPK, block_size=4, keep_first=8, keep_last=512, tail=tail)
+
+    def project(keys_only):
+        arguments = projection_arguments(indexer, x, None, None, may_widen=True)
+        q, w = torch.ops.fulmen._project_into_cache(*arguments, pool, slots)
+        return q, pool, w
+
+    return 0, lambda: sparse_step(operands, Candidates(config, 131_072, ranges), Indexing(project))
+
+
 # Each gives its useful FLOPs, the call, and for decoding the bytes that it must read.
 CASES = {
     "sparse_forward": lambda: sparse(False),
@@ -118,6 +143,8 @@ CASES = {
     "gqa_backward": lambda: gqa_prefill(4, keys=8192, kv_heads=1, backward=True),
     "gqa_decode": gqa_decode,
     "topk_decode": topk_decode,
+    "served_decode": lambda: served_step(0),
+    "served_tail_decode": lambda: served_step(TOPK),
 }
 # A case, the ratio of two of its counts, and its bound. One without a bound is only reported.
 GOALS = [
@@ -135,17 +162,19 @@ GOALS = [
     ("gqa_decode", "blocks", None, ">=", 128),
     ("topk_decode", "global_bytes", "least_bytes", "<=", 1.15),
     ("topk_decode", "blocks", None, ">=", 128),
+    ("served_decode", "launches", None, "<=", 7),
+    ("served_tail_decode", "launches", None, "<=", 11),
     *(
         (name, "bank_conflicts", "shared_accesses", "<=", 0.05)
         for name in CASES
-        if not name.startswith("packed")
+        if not name.startswith(ONLY_LAUNCHES)
     ),
 ]
 
 
 def count(name):
     torch.manual_seed(0)
-    only_launches = name.startswith("packed")
+    only_launches = name.startswith(ONLY_LAUNCHES)
     # With one multiprocessor, a few rows are launched as many rows are on the whole card.
     multiprocessors = None if name.endswith("decode") else 1
     with backends.emulated(), emulation.card("H100", multiprocessors):
@@ -166,19 +195,27 @@ def count(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES))
-    results = {name: count(name) for name in parser.parse_args().cases}
+    parser.add_argument("cases", nargs="*", default=[*CASES, "instructions"])
+    names, goals = parser.parse_args().cases, [*GOALS]
+    results = {name: count(name) for name in names if name != "instructions"}
+    if "instructions" in names and instructions.are_tools_installed():
+        results |= instructions.count()
+        for name, (*_, goal) in instructions.KERNELS.items():
+            goals += [(name, "instructions", "HMMA", "<=", goal)]
+            goals += [(name, "registers", None, None, None)]
+    elif "instructions" in names:
+        print("Without nvcc and cuobjdump, the instructions are not counted.")
     Path("out").mkdir(exist_ok=True)
     Path("out/cuda-costs.json").write_text(json.dumps(results, indent=1))
     missed = 0
-    for name, top, bottom, side, goal in GOALS:
+    for name, top, bottom, side, goal in goals:
         if name in results:
             value = results[name][top] / results[name].get(bottom, 1)
             met = side is None or (value >= goal if side == ">=" else value <= goal)
             missed += not met
             verdict = f"goal {side} {goal}: {'met' if met else 'MISSED'}" if side else ""
             print(
-                f"{name:<26}{f'{top} / {bottom}' if bottom else top:<34}{value:>9.4g}   {verdict}"
+                f"{name:<32}{f'{top} / {bottom}' if bottom else top:<34}{value:>9.4g}   {verdict}"
             )
     print("These are counts, not times. Wrote out/cuda-costs.json")
     raise SystemExit(missed)

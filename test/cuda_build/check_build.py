@@ -42,8 +42,7 @@ def test_both_passes_reach_registered_cuda_kernels(sample):
 
 def test_every_private_operator_has_a_cuda_kernel():
     private = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fulmen::_")}
-    cpu_only = {"fulmen::_decode_token"}
-    assert {n for n in private if not has_cuda_kernel(n)} <= cpu_only
+    assert not {n for n in private if not has_cuda_kernel(n)}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from fulmen.nn import LightningIndexer, Linear
+from fulmen.nn._projection import projection_arguments
 from hypothesis import given
 from hypothesis import strategies as st
 from support import FLOATS, assert_close, assert_same_bits, error, threads
@@ -74,6 +75,20 @@ def test_a_large_fp16_input_is_normalised_without_overflow():
     indexer.wk.weight.fill_(1).tril_(20)
     x = torch.rand(1, 3, 64).half()
     assert_close(indexer(x * 2**15), indexer(x), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.usefixtures("backend", "poisoned_memory")
+@pytest.mark.parametrize("tokens", [5, 32, 33])
+@torch.no_grad()
+def test_keys_go_to_their_slots_and_padding_nowhere(tokens):
+    indexer, x = LightningIndexer(300, 3, 8, rope_dim=0), torch.randn(1, tokens, 300).bfloat16()
+    cache, slots = torch.zeros(10, 4, 8, dtype=x.dtype), torch.randperm(40)[:tokens]
+    slots[1], slots[3] = -1, 40
+    arguments = projection_arguments(indexer, x, None, None, may_widen=True)
+    found = torch.ops.fulmen._project_into_cache(*arguments, cache, slots)
+    q, k, w = indexer(x.float())
+    expected = torch.zeros(42, 8, dtype=x.dtype).index_put([slots], k[0].bfloat16())[:40]
+    assert_same_bits([*found, cache.flatten(0, 1)], [q.bfloat16(), w, expected])
 
 
 class Doubled(Linear):

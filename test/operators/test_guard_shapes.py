@@ -3,6 +3,9 @@
 A GPU is judged by these first, so each comparison must also turn down spoiled results.
 """
 
+from contextlib import nullcontext
+
+import emulation
 import fulmen
 import pytest
 import torch
@@ -26,7 +29,11 @@ def active_inputs(*sizes):
 
 
 @dtypes
-@pytest.mark.parametrize("shape", [(1, 1, 2, 1, 1), (2, 3, 5, 3, 7), (1, 131, 133, 9, 72)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 2, 1, 1), (2, 3, 5, 3, 7), (1, 131, 133, 9, 72), (1, 131, 133, 5, 128)],
+    ids=str,
+)
 def test_indexer(shape, dtype):
     batch, queries, keys, heads, dim = shape
     q, k, w = active_inputs(*shape, dtype)
@@ -89,3 +96,29 @@ def test_fused_sparse_attention(heads, dim, dtype):
     q, k = teacher_inputs(1, 2, 9, heads, 1, dim, dtype)
     arguments = [q, k, k[..., :512], torch.randint(-2, 11, (1, 2, 131))]
     assert_as_accurate("sparse_attention", arguments, {"scale": dim**-0.5}, roundings=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_runs_of_queries(backend, dtype):
+    """A prompt of Llama's shape takes them, once they fill the card."""
+    torch.use_deterministic_algorithms(False)
+    batch = torch.cuda.get_device_properties(0).multi_processor_count if backend == "cuda" else 1
+    q, k = teacher_inputs(batch, 19, 90, 4, 1, 128, dtype)
+    arguments = [q, k, k.flip(1), torch.rand(batch, 19, 23).topk(9).indices]
+    options = {"scale": 0.09, "block_size": 4, "causal": True}
+    with emulation.card("H100", 1) if backend == "emulated" else nullcontext():
+        assert_as_accurate("sparse_attention", arguments, options, roundings=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_decoding_step_in_pages(dtype):
+    """With enough slots to be split, and enough keys for two rounds of top-k."""
+    pages = {"page_table": torch.randperm(80).view(2, 40), "seqused_k": torch.tensor([633, 70])}
+    q, pool, w = active_inputs(2, 1, 40 * 16, 4, 64, dtype)
+    index = q, pool.view(80, 16, 64), w.round()
+    blocks = fulmen.reference.indexer_topk(*(x.double() for x in index), 35, block_size=4, **pages)
+    assert_same_bits(fulmen.indexer_topk(*index, 35, block_size=4, **pages), blocks)
+    q, k = teacher_inputs(2, 1, 40 * 16, 8, 2, 128, dtype)
+    arguments = [q, k.view(80, 16, 2, 128), k.flip(1).view(80, 16, 2, 128), blocks]
+    options = {"scale": 0.09, "block_size": 4, "causal": True, **pages}
+    assert_as_accurate("sparse_attention", arguments, options, differentiable=0, roundings=1)

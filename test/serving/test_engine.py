@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
-NEW = 20
+NEW, ON_GPU = 20, torch.cuda.is_available()
 SHARED = random_tokens(1, 40)[0].tolist()
 PROMPTS = [
     SHARED[:n] + random_tokens(1, m)[0].tolist()
@@ -22,8 +22,10 @@ PROMPTS = [
 
 @contextmanager
 def engine(folder, **options):
-    options = {"dtype": "float32", "block_size": 16, "kv_cache_memory_bytes": 2**26} | options
-    llm = vllm.LLM(str(folder), **options)
+    options = {"dtype": "float32", "block_size": 16} | options
+    # On a GPU vLLM sizes its cache by a profile, as it does for users.
+    memory = {"gpu_memory_utilization": 0.2} if ON_GPU else {"kv_cache_memory_bytes": 2**26}
+    llm = vllm.LLM(str(folder), **memory, **options)
     try:
         yield llm
     finally:
@@ -88,6 +90,22 @@ def test_chunks_prefix_hits_preemption_and_mixed_batches(
     assert any(1 in sizes and max(sizes) > 1 for sizes in batches) and max(map(sum, batches)) == 24
 
 
+def test_heads_that_reach_the_fused_kernels(saved, tmp_path):
+    """16 bits round differently in each engine, so it compares likelihoods rather than tokens."""
+    model, ids = saved("llama", {"head_dim": 128}, block_size=4, tail=8), PROMPTS[3]
+    asked = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with engine(tmp_path, dtype="float16") as llm:
+        (output,) = llm.generate([{"prompt_token_ids": ids}], asked, use_tqdm=False)
+    pairs = zip(output.prompt_logprobs[1:], ids[1:], strict=True)
+    found, errors = torch.tensor([each[token].logprob for each, token in pairs]), {}
+    for stage in ("sparse", "dense"):
+        hf.indexers_of(model).stage = stage
+        with torch.no_grad():
+            expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
+        errors[stage] = (found - expected[range(len(ids) - 1), ids[1:]]).abs().median()
+    assert errors["sparse"] < errors["dense"] / 10
+
+
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_two_ranks(saved, tmp_path, kind):
     expected = sparse_tokens(saved(block_size=4))
@@ -122,6 +140,8 @@ def test_vllms_transformers_back_end_is_refused(saved, tmp_path):
 
 
 def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
+    """Eagerly: a CUDA graph runs no Python, and has a table as wide as the model's limit."""
+
     class Largest(TorchDispatchMode):
         written = table = 0
 
@@ -142,6 +162,6 @@ def test_a_step_reads_its_own_pages_and_copies_no_pool(saved, tmp_path):
             return result
 
     saved(block_size=4)
-    with engine(tmp_path, dtype="bfloat16") as llm, Largest() as largest:
+    with engine(tmp_path, dtype="bfloat16", enforce_eager=True) as llm, Largest() as largest:
         served(llm, PROMPTS[1:2])
     assert 0 < largest.written < 2000 and largest.table == 2

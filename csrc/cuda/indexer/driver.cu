@@ -142,14 +142,16 @@ class IndexerDriver {
 
   void run_scores(RowBlock<T> block) const {
     const int64_t tiles = PairTile<E>::blocks(block);
+    const bool is_whole = ProductTile<E>::is_whole(p_.q, p_.k, p_.dim);
     if constexpr (kOnTensorCores<E>) {
-      if (block.dim == 128 && has_aligned_rows(p_.q) && has_aligned_rows(p_.k)) {
+      if (is_whole && p_.dim == 128) {
         launch_on(block, score_tile_128<E>, tiles, kScore128Bytes);
         if (block.column_mask < 0) return;
         block.first_turn = 1;
       }
     }
-    launch_on(block, score_tile<E>, tiles, ProductTile<E>::kSharedBytes);
+    launch_on(block, is_whole ? score_tile<E, kOnTensorCores<E>> : score_tile<E, false>, tiles,
+              ProductTile<E>::kSharedBytes);
   }
 
   template <class Operand>
@@ -158,17 +160,23 @@ class IndexerDriver {
     const Teacher& teacher = p_.teacher;
     const int64_t tiles = PairTile<Operand>::blocks(block);
     const int64_t lse_blocks = teacher_lse_blocks<Operand>(p_, block);
-    if (!teacher.lse) launch_on(block, teacher_lse<Operand>, lse_blocks, kShared);
-    launch_on(block, teacher_tile<Operand>, tiles, kShared);
+    constexpr bool kMayBeWhole = kOnTensorCores<Operand>;
+    const bool is_whole = ProductTile<Operand>::is_whole(teacher.q, teacher.k, teacher.dim);
+    const auto lse_kernel =
+        is_whole ? teacher_lse<Operand, kMayBeWhole> : teacher_lse<Operand, false>;
+    const auto tile_kernel =
+        is_whole ? teacher_tile<Operand, kMayBeWhole> : teacher_tile<Operand, false>;
+    if (!teacher.lse) launch_on(block, lse_kernel, lse_blocks, kShared);
+    launch_on(block, tile_kernel, tiles, kShared);
     if (teacher.lse || teacher.group) launch_on(block, find_rows_to_redo<T>, block.rows());
     if (teacher.lse) {
       RowBlock<T> redo = block;
       redo.spans = block.redo_spans;
       redo.normalisers = block.redo_normalisers;
-      launch_on(redo, teacher_lse<Operand>, lse_blocks, kShared);
+      launch_on(redo, lse_kernel, lse_blocks, kShared);
       launch_on(block, level_redone_row<T>, block.rows());
       redo.normalisers = block.normalisers;
-      launch_on(redo, teacher_tile<Operand>, tiles, kShared);
+      launch_on(redo, tile_kernel, tiles, kShared);
     }
     if (!teacher.group) return;
     teacher.group.max(block.shared_levels, block.rows());

@@ -69,68 +69,79 @@ FULMEN_DEVICE void add_band(const IndexerParams& p, const RowBlockOf<E>& block, 
   const Span span = block.span(entry, first);
   const int warp_key = warp_index() * Tile::kWarpKeys;
   const bool warp_is_needed = key + warp_key >= span.begin && key + warp_key < span.end;
-  const int head_steps = ceil_div(p.heads, Tile::kHeads);
-  const int query_steps = ceil_div(smaller(kBand, block.queries - first), Tile::kQueries);
+  const int heads = p.heads, end = smaller(first + kBand, block.queries);
+  using GradientCopy = RowCopy<Tile::kBlockThreads, typename Tile::Gradients>;
+  using QueryCopy = RowCopy<Tile::kBlockThreads, typename Tile::Queries>;
+  const int64_t own_key = key + GradientCopy::column();
+  // A thread copies the signs of four queries.
+  const int offset = thread_index() % 4 * 4, own_head = thread_index() / 4 % Tile::kHeads;
+  const int word = thread_index() / 4 / Tile::kHeads;
+  const bool has_signs = word < Tile::kWords && key + word * 32 < span.end;
+  const uint32_t* signs = block.sign_words(entry, key + word * 32, heads, own_head) + offset;
+  const int sign_queries = round_up(block.queries, kSignAlign);
+  const E* gradients = static_cast<const E*>(block.d_scores) + block.row(entry, 0) * block.keys +
+                       block.column(key) + GradientCopy::offset(block.keys);
+  const E* weighted = static_cast<const E*>(block.weighted) +
+                      block.head_row(entry, heads, 0, 0) * block.dim + first_d +
+                      QueryCopy::offset(block.dim);
 
-  pipeline<Tile::kStages>(
-      query_steps * head_steps,
-      [&](int step, int stage) {
-        const Tile tile(stage);
-        const int query = first + step / head_steps * Tile::kQueries;
-        const int first_head = step % head_steps * Tile::kHeads, rows = block.queries - query;
-        const E* gradients = static_cast<const E*>(block.d_scores);
-        const int64_t first_row = block.row(entry, query);
-        load_aligned<Tile::kBlockThreads>(
-            tile.gradients, gradients + first_row * block.keys + block.column(key), block.keys,
-            rows, span.end - key,
-            [&](int row, int column) { return block.holds(first_row + row, key + column); });
+  int next_query = first, next_head = 0;
+  uint32_t held = 0;  // a bit for each pass
+  auto stream = stream_of<Tile::kStages>([&](int stage) {
+    if (next_query >= end) return;
+    const Tile tile(stage);
+    if (next_head == 0) {
+      held = 0;
+      FULMEN_NO_UNROLL
+      for (int pass = 0; pass < GradientCopy::kPasses && own_key < span.end; ++pass) {
+        held |= block.held(entry, next_query + GradientCopy::row(pass)).holds(own_key) << pass;
+      }
+    }
+    GradientCopy::start_where(tile.gradients, gradients + next_query * block.keys, block.keys,
+                              [&](int pass) { return held >> pass & 1; });
+    const E* from = weighted + (int64_t{next_head} * block.queries + next_query) * block.dim;
+    FULMEN_UNROLL
+    for (int h = 0; h < Tile::kHeads; ++h, from += block.queries * block.dim) {
+      QueryCopy::start(tile.queries(h), from, block.dim,
+                       next_head + h < heads ? end - next_query : 0);
+    }
+    if (has_signs && next_head + own_head < heads) {
+      copy_async(&tile.signs[word][own_head][offset],
+                 signs + int64_t{next_head} * sign_queries + next_query, 16);
+    }
+    if ((next_head += Tile::kHeads) >= heads) next_head = 0, next_query += Tile::kQueries;
+  });
+
+  const int steps = ceil_div(end - first, Tile::kQueries) * ceil_div(heads, Tile::kHeads);
+  FULMEN_NO_UNROLL
+  for (int step = 0, heads_left = 0; step < steps; ++step, heads_left -= Tile::kHeads) {
+    const Tile tile(stream.next());
+    if (heads_left <= 0) heads_left = heads;
+    if (!warp_is_needed) continue;
+    add_block<E>(sums, [&](Acc& to) {
+      for_each_step<E, Tile::kQueries>(Tile::kQueries, [&](int query) {
+        LeftFragment<E> left[Acc::kLeft];
         FULMEN_UNROLL
-        for (int h = 0; h < Tile::kHeads; ++h) {
-          if (first_head + h >= p.heads) break;
-          const int64_t row = block.head_row(entry, p.heads, first_head + h, query);
-          load_aligned<Tile::kBlockThreads>(
-              tile.queries(h), static_cast<const E*>(block.weighted) + row * block.dim + first_d,
-              block.dim, rows, Tile::kDim);
+        for (int i = 0; i < Acc::kLeft; ++i) {
+          left[i] = load_left<Depth::kDownColumns>(tile.gradients, warp_key + i * 16, query);
         }
-        const int offset = thread_index() % 4 * 4, h = thread_index() / 4 % Tile::kHeads;
-        const int word = thread_index() / 4 / Tile::kHeads;
-        if (word < Tile::kWords && key + word * 32 < span.end && first_head + h < p.heads) {
-          copy_async(
-              &tile.signs[word][h][offset],
-              block.sign_words(entry, key + word * 32, p.heads, first_head + h) + query + offset,
-              16);
+        FULMEN_NO_UNROLL
+        for (int h = 0; h < smaller(Tile::kHeads, heads_left); ++h) {
+          RightFragment<E> right[Acc::kRight];
+          FULMEN_UNROLL
+          for (int j = 0; j < Acc::kRight; ++j) {
+            right[j] = load_right<Depth::kDownColumns>(tile.queries(h), j * 16, query);
+          }
+          FULMEN_UNROLL
+          for (int i = 0; i < Acc::kLeft; ++i) {
+            const uint32_t* words = tile.signs[warp_key / 32 + i / 2][h] + query;
+            to.add(i, masked<Depth::kDownColumns>(left[i], words, i % 2 * 16), right);
+          }
         }
-      },
-      [&](int step, int stage) {
-        if (!warp_is_needed) return;
-        const Tile tile(stage);
-        const int heads = smaller<int>(Tile::kHeads, p.heads - step % head_steps * Tile::kHeads);
-        add_block<E>(sums, [&](Acc& to) {
-          for_each_step<E, Tile::kQueries>(Tile::kQueries, [&](int query) {
-            LeftFragment<E> left[Acc::kLeft];
-            FULMEN_UNROLL
-            for (int i = 0; i < Acc::kLeft; ++i) {
-              left[i] = load_left<Depth::kDownColumns>(tile.gradients, warp_key + i * 16, query);
-            }
-            FULMEN_NO_UNROLL
-            for (int h = 0; h < heads; ++h) {
-              RightFragment<E> right[Acc::kRight];
-              FULMEN_UNROLL
-              for (int j = 0; j < Acc::kRight; ++j) {
-                right[j] = load_right<Depth::kDownColumns>(tile.queries(h), j * 16, query);
-              }
-              FULMEN_UNROLL
-              for (int i = 0; i < Acc::kLeft; ++i) {
-                const uint32_t* words = tile.signs[warp_key / 32 + i / 2][h] + query;
-                const auto keep = [&](int row, int depth) {
-                  return words[depth] >> (i % 2 * 16 + row);
-                };
-                to.add(i, masked(left[i], keep), right);
-              }
-            }
-          });
-        });
       });
+    });
+  }
+  sync_block();  // the next band reuses the stages
 }
 
 template <class E>

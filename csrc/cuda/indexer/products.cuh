@@ -23,42 +23,65 @@ struct ProductTile {
     int64_t key_count;
   };
 
-  // For i < count: begin(i), then end(i, the product of operands(i)). Keys that are the same for
-  // every i stay in shared memory if they fit.
-  template <class Get, class Begin, class End>
+  // Whether the operands allow multiply<true>, which checks no alignment and no channel.
+  static bool is_whole(const View& q, const View& k, int64_t dim) {
+    return kOnTensorCores<E> && q.dtype == kDtype<E> && k.dtype == kDtype<E> && dim > 0 &&
+           dim % kDepth == 0 && has_aligned_rows(q) && has_aligned_rows(k);
+  }
+
+  // For i < count: begin(i), then end(i, the product of the i-th factors), which advance(factors)
+  // makes from those before. Keys that are the same for every i stay in shared memory if they fit.
+  template <bool Whole, class Advance, class Begin, class End>
   FULMEN_DEVICE static void multiply(int count, int query_count, int dim, bool same_keys,
-                                     Get operands, Begin begin, End end) {
+                                     Factors from, Advance advance, Begin begin, End end) {
     const int chunks = larger<int>(ceil_div(dim, kDepth), 1);
     const bool resident = same_keys && chunks <= kStages;
     const auto queries = [](int stage) { return Tile{shared_memory() + stage * Tile::kBytes}; };
     const auto keys = [&](int stage, int chunk) {
       return queries(kStages + (resident ? chunk : stage));
     };
-    Acc products;
-    pipeline<kStages>(
-        count * chunks,
-        [&](int step, int stage) {
-          const int i = step / chunks, chunk = step % chunks, d = chunk * kDepth;
-          const Factors from = operands(i);
-          load_tile<kThreads>(queries(stage), from.queries.at(0, d), query_count, dim - d);
-          if (resident && i > 0) return;
-          load_tile<kThreads>(keys(stage, chunk), from.keys.at(0, d), from.key_count, dim - d);
-        },
-        [&](int step, int stage) {
-          if (warp_row() >= query_count) return;
-          const int i = step / chunks, chunk = step % chunks;
-          if (chunk == 0) {
-            begin(i);
-            products = {};
-          }
-          add_block<E>(products, [&](Acc& sums) {
-            for_each_step<E, kDepth>(dim - chunk * kDepth, [&](int d) {
-              sums.template add_tiles<Depth::kAlongRows, Depth::kAlongRows>(
-                  queries(stage), warp_row(), keys(stage, chunk), warp_key(), d);
-            });
+    using Copy = RowCopy<kThreads, Tile>;
+    if constexpr (Whole) {
+      from.queries.data += Copy::offset(from.queries.row_stride) * sizeof(E);
+      from.keys.data += Copy::offset(from.keys.row_stride) * sizeof(E);
+    }
+    int loaded = 0, loaded_chunks = 0, key_count = clamp(from.key_count, 0, kSide);
+    const auto load = [&](Tile tile, MatrixView matrix, int rows) {
+      const int d = loaded_chunks * kDepth;
+      if constexpr (Whole) {
+        const E* first = reinterpret_cast<const E*>(matrix.data) + d;
+        Copy::start(tile, first, matrix.row_stride, rows);
+      } else {
+        load_tile<kThreads>(tile, matrix.at(0, d), rows, dim - d);
+      }
+    };
+    auto stream = stream_of<kStages>([&](int stage) {
+      if (loaded >= count) return;
+      load(queries(stage), from.queries, query_count);
+      if (!resident || loaded == 0) load(keys(stage, loaded_chunks), from.keys, key_count);
+      if (++loaded_chunks < chunks) return;
+      advance(from);
+      loaded_chunks = 0, ++loaded, key_count = clamp(from.key_count, 0, kSide);
+    });
+    const bool has_rows = warp_row() < query_count;
+    FULMEN_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      begin(i);
+      Acc products;
+      FULMEN_NO_UNROLL
+      for (int chunk = 0; chunk == 0 || chunk < chunks; ++chunk) {
+        const int stage = stream.next();
+        if (!has_rows) continue;
+        add_block<E>(products, [&](Acc& sums) {
+          for_each_step<E, kDepth>(Whole ? kDepth : dim - chunk * kDepth, [&](int d) {
+            sums.template add_tiles<Depth::kAlongRows, Depth::kAlongRows>(
+                queries(stage), warp_row(), keys(stage, chunk), warp_key(), d);
           });
-          if (chunk == chunks - 1) end(i, products);
         });
+      }
+      if (has_rows) end(i, products);
+    }
+    sync_block();  // the caller may now reuse the stages
   }
 };
 
@@ -69,18 +92,7 @@ struct Corner {
 
   template <class Acc, class T>
   FULMEN_DEVICE bool holds(const RowBlock<T>& block, int i) const {
-    const int row = query + Acc::row(i);
-    return row < block.queries && block.holds(block.row(entry, row), key);
-  }
-
-  // Of a [entry][head][query] array. Rows past the block's end get zeros.
-  template <class Acc, class T, class Value>
-  FULMEN_DEVICE void load(const RowBlock<T>& block, const Value* from, int64_t heads, int head,
-                          Value (&to)[Acc::kLaneRows]) const {
-    const int first = query + Acc::row(0), rows = block.queries - first;
-    from += block.head_row(entry, heads, head, first);
-    FULMEN_UNROLL
-    for (int i = 0; i < Acc::kLaneRows; ++i) to[i] = 8 * i < rows ? from[8 * i] : Value{};
+    return block.held(entry, query + Acc::row(i)).holds(key);
   }
 
   template <class T, class Acc>
@@ -93,6 +105,33 @@ struct Corner {
       for (int j = 0; j < Acc::kLaneColumns; ++j) to[Acc::column(j)] = sums.at(i, j);
     }
   }
+};
+
+// A lane's rows of an [entry][head][query] array, a head at a time.
+template <class Acc, class Value>
+class HeadValues {
+ public:
+  template <class T>
+  FULMEN_DEVICE HeadValues(const RowBlock<T>& block, const Value* array, int64_t heads, Corner warp)
+      : next_(array + block.head_row(warp.entry, heads, 0, warp.query + Acc::row(0))),
+        step_(block.queries),
+        rows_(block.queries - warp.query - Acc::row(0)) {}
+
+  // Rows past the block's end stay zeros.
+  FULMEN_DEVICE void load_next() {
+    FULMEN_UNROLL
+    for (int i = 0; i < Acc::kLaneRows; ++i) {
+      if (8 * i < rows_) values_[i] = next_[8 * i];
+    }
+    next_ += step_;
+  }
+
+  FULMEN_DEVICE Value operator[](int i) const { return values_[i]; }
+
+ private:
+  const Value* next_;
+  int step_, rows_;
+  Value values_[Acc::kLaneRows] = {};
 };
 
 // The tiles of queries × keys that a block owns: one, or in a ring all that share their columns.

@@ -91,25 +91,34 @@ query_gradient(const IndexerParams p, const RowBlockOf<E> block) {
   const E* keys = static_cast<const E*>(block.finite_keys) +
                   (block.first_batch + entry) * p.keys * block.dim + slice * Tile::kDim;
 
+  using GradientCopy = RowCopy<Tile::kBlockThreads, typename Tile::Gradients>;
+  using KeyCopy = RowCopy<Tile::kBlockThreads, typename Tile::Keys>;
+  gradients += GradientCopy::offset(block.keys), keys += KeyCopy::offset(block.dim);
+  Ring held[GradientCopy::kPasses];
+  FULMEN_UNROLL
+  for (int pass = 0; pass < GradientCopy::kPasses; ++pass) {
+    held[pass] = block.held(entry, first + GradientCopy::row(pass));
+  }
+  // A thread copies the signs of four queries.
+  const int query = thread_index() % 8 * 4, head = thread_index() / 8 % Tile::kHeads;
+  const int word = thread_index() / 8 / Tile::kHeads;
+  const bool has_signs = word < Tile::kWords && first_head + head < p.heads;
+  const uint32_t* signs =
+      block.sign_words(entry, word * 32, p.heads, first_head + head) + first + query;
+  const int64_t signs_per_word = p.heads * block.sign_queries();
+
   Acc g[Tile::kWarpHeads];
   pipeline<Tile::kStages>(
       ceil_div(smaller(span.end, p.keys) - span.begin, Tile::kKeys),
       [&](int64_t step, int stage) {
         const Tile tile(stage);
-        const int64_t key = span.begin + step * Tile::kKeys;
-        load_aligned<Tile::kBlockThreads>(tile.gradients, gradients + block.column(key), block.keys,
-                                          block.queries - first, Tile::kKeys, [&](int row, int) {
-                                            return block.holds(block.row(entry, first + row), key);
-                                          });
-        load_aligned<Tile::kBlockThreads>(tile.keys, keys + key * block.dim, block.dim,
-                                          p.keys - key, Tile::kDim);
-        const int query = thread_index() % 8 * 4, head = thread_index() / 8 % Tile::kHeads;
-        const int word = thread_index() / 8 / Tile::kHeads;
-        if (word < Tile::kWords && first_head + head < p.heads) {
-          copy_async(
-              &tile.signs[word][head][query],
-              block.sign_words(entry, key + word * 32, p.heads, first_head + head) + first + query,
-              16);
+        const int64_t key = span.begin + step * Tile::kKeys, column = block.column(key);
+        GradientCopy::start_where(tile.gradients, gradients + column, block.keys,
+                                  [&](int pass) { return held[pass].holds(key); });
+        KeyCopy::start(tile.keys, keys + key * block.dim, block.dim,
+                       smaller<int64_t>(p.keys - key, Tile::kKeys));
+        if (has_signs) {
+          copy_async(&tile.signs[word][head][query], signs + (column >> 5) * signs_per_word, 16);
         }
       },
       [&](int, int stage) {
@@ -129,10 +138,8 @@ query_gradient(const IndexerParams p, const RowBlockOf<E> block) {
               FULMEN_UNROLL
               for (int h = 0; h < Tile::kWarpHeads; ++h) {
                 const uint32_t* words = tile.signs[key / 32][warp_head + h] + i * 16;
-                const auto keep = [&](int row, int depth) {
-                  return words[row] >> (key % 32 + depth);
-                };
-                (h == 0 ? first_sums : g[h]).add(i, masked(left, keep), right);
+                (h == 0 ? first_sums : g[h])
+                    .add(i, masked<Depth::kAlongRows>(left, words, key % 32), right);
               }
             }
           });

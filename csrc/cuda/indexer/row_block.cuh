@@ -22,6 +22,11 @@ constexpr int kSignAlign = 32;  // what the rows of sign words are padded to
 // The keys that a row's ring holds, counted in kBand.
 struct alignas(8) Ring {
   int begin, end;
+
+  FULMEN_DEVICE bool holds(int64_t key) const {
+    const int tile = static_cast<uint64_t>(key) / kBand;
+    return tile >= begin && tile < end;
+  }
 };
 
 // Whole batch entries, or some queries of one. `entry` and `query` count from its own start.
@@ -81,12 +86,12 @@ struct RowBlock {
   }
   FULMEN_DEVICE bool is_ring() const { return column_mask >= 0; }
   FULMEN_DEVICE int64_t column(int64_t key) const { return key & column_mask; }
-  // For a key within the band's span.
-  FULMEN_DEVICE bool holds(int64_t row, int64_t key) const {
-    if (!is_ring()) return true;
-    const Ring ring = rings[row];
-    const int tile = static_cast<uint64_t>(key) / kBand;
-    return tile >= ring.begin * tokens_per_key && tile < ring.end * tokens_per_key;
+  // Of the keys within the band's span. A query past the last holds none.
+  FULMEN_DEVICE Ring held(int entry, int query) const {
+    if (query >= queries) return {0, 0};
+    if (!is_ring()) return {0, INT32_MAX};
+    const Ring ring = rings[row(entry, query)];
+    return {ring.begin * tokens_per_key, ring.end * tokens_per_key};
   }
   FULMEN_DEVICE Columns<T> columns_of(T* table, int64_t row) const {
     return {table + row * keys, column_mask};

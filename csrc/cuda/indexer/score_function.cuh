@@ -13,7 +13,10 @@ class ScoreFunction {
   FULMEN_DEVICE explicit ScoreFunction(const Operands& operands)
       : floor_(operands.relu ? 0 : -infinity<T>()) {}
 
-  FULMEN_DEVICE T operator()(T qk) const { return larger(floor_, qk); }
+  FULMEN_DEVICE T operator()(T qk) const {
+    if constexpr (sizeof(T) == 4) return max_or_nan(floor_, qk);
+    return larger(floor_, qk);
+  }
   // It is 1 for a NaN.
   FULMEN_DEVICE bool derivative(T qk) const { return !(qk <= floor_); }
 

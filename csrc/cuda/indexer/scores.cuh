@@ -32,7 +32,7 @@ FULMEN_DEVICE uint32_t sign_word(ScoreFunction<T> f, Acc& products, int word, in
   return mine;
 }
 
-template <class E>
+template <class E, bool Whole>
 FULMEN_KERNEL(kThreads)
 score_tile(const IndexerParams p, const RowBlockOf<E> block) {
   using Tile = PairTile<E>;
@@ -42,13 +42,12 @@ score_tile(const IndexerParams p, const RowBlockOf<E> block) {
     const Corner warp = Tile::of_warp(tile);
     uint32_t* signs = first_sign_word<Acc>(p, block, warp);
     Acc scores;
-    Accumulator<E> weights[Acc::kLaneRows] = {};
-    Tile::multiply(
+    HeadValues<Acc, Accumulator<E>> weights(block, block.weights, p.heads, warp);
+    Tile::template multiply<Whole>(
         p.heads, block.queries - tile.query, p.dim, true,
-        [&](int h) -> typename Tile::Factors {
-          return {head_of(p.q, b, t, h), head_of(p.k, b, tile.key, 0), p.keys - tile.key};
-        },
-        [&](int h) { warp.load<Acc>(block, block.weights, p.heads, h, weights); },
+        {head_of(p.q, b, t, 0), head_of(p.k, b, tile.key, 0), p.keys - tile.key},
+        [&](typename Tile::Factors& head) { head.queries = head.queries.shifted(p.q.leading[2]); },
+        [&](int) { weights.load_next(); },
         [&](int h, Acc& products) {
           const ScoreFunction<Accumulator<E>> f(p);
           Acc::for_each(
@@ -73,6 +72,7 @@ template <class E>
 FULMEN_KERNEL(kThreads)
 score_tile_128(const IndexerParams p, const RowBlockOf<E> block) {
   using Stage = SharedTile<E, 128, 128>;
+  using Copy = RowCopy<kThreads, Stage>;
   using Acc = Accumulators<float, 32, 32>;
   using Products = Accumulators<float, 16, 32>;  // more would not fit the registers
   const ScoreFunction<float> f(p);
@@ -82,13 +82,13 @@ score_tile_128(const IndexerParams p, const RowBlockOf<E> block) {
   PairTile<E>::template for_each<true>(block, [&](Corner tile) {
     const int64_t b = block.first_batch + tile.entry, t = block.first_query + tile.query;
     const int rows = block.queries - tile.query;
-    const E* first_head = elements(p.q.row(b, t));
+    const E* next_head = elements(p.q.row(b, t)) + Copy::offset(p.q.leading[1]);
     const auto corner = [&](int half) {
       return Corner{tile.entry, tile.query + warp_row + 32 * half, tile.key + warp_key};
     };
-    // The pipeline fills its last stage only after its first barrier.
-    load_aligned<kThreads>(stage(2), elements(p.k.row(b, tile.key)), p.k.leading[1],
-                           p.keys - tile.key, p.dim);
+    // The stream fills its last stage only after its first barrier.
+    Copy::start(stage(2), elements(p.k.row(b, tile.key)) + Copy::offset(p.k.leading[1]),
+                p.k.leading[1], clamp(p.keys - tile.key, 0, 128));
     commit_copies();
     wait_copies<0>();
     sync_block();
@@ -102,36 +102,39 @@ score_tile_128(const IndexerParams p, const RowBlockOf<E> block) {
     uint32_t* signs[] = {first_sign_word<Acc>(p, block, corner(0)),
                          first_sign_word<Acc>(p, block, corner(1))};
     Acc scores[2];
-    pipeline<3>(
-        p.heads,
-        [&](int h, int i) {
-          load_aligned<kThreads>(stage(i), first_head + h * p.q.leading[2], p.q.leading[1], rows,
-                                 p.dim);
-        },
-        [&](int h, int i) {
+    HeadValues<Accumulators<float, 64, 32>, float> weights(block, block.weights, p.heads,
+                                                           corner(0));
+    const int heads = p.heads, sign_queries = block.sign_queries();
+    int loaded = 0;
+    auto stream = stream_of<3>([&](int i) {
+      if (loaded++ < heads) Copy::start(stage(i), next_head, p.q.leading[1], rows);
+      next_head += p.q.leading[2];
+    });
+    FULMEN_NO_UNROLL
+    for (int h = 0; h < heads; ++h) {
+      weights.load_next();
+      const int i = stream.next();
+      FULMEN_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (warp_row + 32 * half >= rows) break;
+        uint32_t bits = 0;
+        FULMEN_UNROLL
+        for (int n = 0; n < 2; ++n) {
+          Products products;
           FULMEN_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            if (warp_row + 32 * half >= rows) break;
-            float weights[Acc::kLaneRows];
-            corner(half).template load<Acc>(block, block.weights, p.heads, h, weights);
-            uint32_t bits = 0;
-            FULMEN_UNROLL
-            for (int n = 0; n < 2; ++n) {
-              Products products;
-              FULMEN_UNROLL
-              for (int step = 0; step < 8; ++step) {
-                const Stage from = stage(i).from_row(32 * half + 16 * n).from_column(step / 4 * 64);
-                products.add(0, load_left<Depth::kAlongRows>(from, warp_row, step % 4 * 16),
-                             keys[step]);
-              }
-              Products::for_each([&](int r, int c) {
-                scores[half].at(2 * n + r, c) += weights[2 * n + r] * f(products.at(r, c));
-              });
-              if (p.dq) bits |= sign_word(f, products, 0, 2 * n);
-            }
-            if (signs[half] != nullptr) signs[half][h * block.sign_queries()] = bits;
+          for (int step = 0; step < 8; ++step) {
+            const Stage from = stage(i).from_row(32 * half + 16 * n).from_column(step / 4 * 64);
+            products.add(0, load_left<Depth::kAlongRows>(from, warp_row, step % 4 * 16),
+                         keys[step]);
           }
-        });
+          Products::for_each([&](int r, int c) {
+            scores[half].at(2 * n + r, c) += weights[4 * half + 2 * n + r] * f(products.at(r, c));
+          });
+          if (p.dq) bits |= sign_word(f, products, 0, 2 * n);
+        }
+        if (signs[half] != nullptr) *signs[half] = bits, signs[half] += sign_queries;
+      }
+    }
     corner(0).store(block, scores[0], block.scores);
     corner(1).store(block, scores[1], block.scores);
   });

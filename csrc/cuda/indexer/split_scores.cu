@@ -159,10 +159,11 @@ void run_split_scores(const IndexerParams& p, const RowWork<T>& job) {
   if (p.page_table) flat.k = split.pool.flattened(p.k);
   // One long sequence among short ones must not be left to a few blocks.
   constexpr int64_t kMostKeys = 8192;
-  const int64_t enough_blocks = 2 * device_limits().multiprocessors;
+  // One wave: its registers let a multiprocessor hold one block.
+  const int64_t wave = device_limits().multiprocessors;
   for_each_piece(p, fit, [&](Span piece) {
     split.runs = {p, piece, kSplitScoreQueries};
-    split.parts = clamp(ceil_div(enough_blocks, std::min(split.runs.places(), piece.size())),
+    split.parts = clamp(wave / std::min(split.runs.places(), piece.size()),
                         ceil_div(columns, kMostKeys), ceil_div(columns, kKeys));
     const ScoreRows<T> rows{piece.begin,   piece.size(), columns,
                             scores.data(), nullptr,      is_ring ? ring - 1 : -1};

@@ -5,8 +5,15 @@
 
 namespace fulmen::cuda {
 
+// exp(product · scale - lse). A row shares the two factors of log2(e).
+template <class E, class T>
+FULMEN_DEVICE T share_of(T product, T scale, T lse) {
+  if constexpr (kOnTensorCores<E>) return fast_exp2(product * (scale * kLog2e) - lse * kLog2e);
+  return exp(product * scale - lse);
+}
+
 // It needs no mask, because the row stage reads only the keys that a query sees.
-template <class E>
+template <class E, bool Whole>
 FULMEN_KERNEL(kThreads)
 teacher_tile(const IndexerParams p, const RowBlockOf<E> block) {
   using Tile = PairTile<E>;
@@ -19,17 +26,21 @@ teacher_tile(const IndexerParams p, const RowBlockOf<E> block) {
     const int64_t b = block.first_batch + tile.entry, t = block.first_query + tile.query;
     const Corner warp = Tile::of_warp(tile);
     Acc mass;
-    Normaliser<T> by[Acc::kLaneRows] = {};
-    Tile::multiply(
+    HeadValues<Acc, Normaliser<T>> by(block, block.normalisers, teacher.heads, warp);
+    int in_group = 0;
+    Tile::template multiply<Whole>(
         teacher.heads, block.queries - tile.query, teacher.dim, teacher.kv_heads == 1,
-        [&](int h) -> typename Tile::Factors {
-          return {head_of(teacher.q, b, t, h), head_of(teacher.k, b, tile.key, h / group),
-                  p.keys * teacher.pool_size - tile.key};
+        {head_of(teacher.q, b, t, 0), head_of(teacher.k, b, tile.key, 0),
+         p.keys * teacher.pool_size - tile.key},
+        [&](typename Tile::Factors& head) {
+          head.queries = head.queries.shifted(teacher.q.leading[2]);
+          if (++in_group == group)
+            in_group = 0, head.keys = head.keys.shifted(teacher.k.leading[2]);
         },
-        [&](int h) { warp.load<Acc>(block, block.normalisers, teacher.heads, h, by); },
+        [&](int) { by.load_next(); },
         [&](int, Acc& logits) {
           Acc::for_each([&](int i, int j) {
-            const T share = exp_for<E>((logits.at(i, j) - by[i].row_max) * scale - by[i].lse);
+            const T share = share_of<E>(logits.at(i, j) - by[i].row_max, scale, by[i].lse);
             if (!is_infinite(by[i].lse)) mass.at(i, j) += share;
           });
         });
@@ -63,7 +74,7 @@ int64_t teacher_lse_blocks(const IndexerParams& p, const RowBlockOf<E>& block) {
 }
 
 // One head of a tile of queries, over all their keys.
-template <class E>
+template <class E, bool Whole>
 FULMEN_KERNEL(kThreads)
 teacher_lse(const IndexerParams p, const RowBlockOf<E> block) {
   using Tile = ProductTile<E>;
@@ -88,12 +99,12 @@ teacher_lse(const IndexerParams p, const RowBlockOf<E> block) {
     seen[i] = query < block.queries ? block.visible(p, entry, query) : Span{};
     sums[i] = {-infinity<T>(), 0};
   }
-  Tile::multiply(
+  Tile::template multiply<Whole>(
       span.size() / Tile::kSide, block.queries - first, teacher.dim, false,
-      [&](int64_t tile) -> typename Tile::Factors {
-        const int64_t key = span.begin + tile * Tile::kSide;
-        return {head_of(teacher.q, b, block.first_query + first, head),
-                head_of(teacher.k, b, key, kv_head), p.keys * teacher.pool_size - key};
+      {head_of(teacher.q, b, block.first_query + first, head),
+       head_of(teacher.k, b, span.begin, kv_head), p.keys * teacher.pool_size - span.begin},
+      [&](typename Tile::Factors& tile) {
+        tile.keys = tile.keys.at(Tile::kSide, 0), tile.key_count -= Tile::kSide;
       },
       [](int) {},
       [&](int64_t tile, Acc& logits) {

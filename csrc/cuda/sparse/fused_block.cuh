@@ -8,7 +8,7 @@ namespace fulmen::cuda {
 
 template <class E>
 FULMEN_DEVICE void store_pair(E* to, float first, float second) {
-  *reinterpret_cast<uint32_t*>(to) = narrow<E>(first).bits | uint32_t{narrow<E>(second).bits} << 16;
+  *reinterpret_cast<uint32_t*>(to) = to_pair<E>(first, second);
 }
 
 // sums += a @ b over `Length`, which runs down b's columns. The left fragments stay in registers
@@ -78,8 +78,7 @@ struct WarpLogits {
   template <class Rows, class Keys>
   FULMEN_DEVICE WarpLogits(Rows rows, Keys keys) {
     using E = typename Rows::Element;
-    FULMEN_NO_UNROLL
-    for (int first = 0; first < Rows::kColumns; first += 64) {
+    const auto add_channels = [&](int first) {
       const Rows a = rows.from_column(first);
       const Keys b = keys.from_column(first);
       FULMEN_UNROLL
@@ -95,6 +94,12 @@ struct WarpLogits {
           mma<E>(values[n], high.parts, right[2], right[3]);
         }
       }
+    };
+    if constexpr (S::kTakesRuns && S::kPass == FusedPass::kForward && Rows::kColumns == 128) {
+      add_channels(0), add_channels(64);
+    } else {  // there are no registers to unroll it
+      FULMEN_NO_UNROLL
+      for (int first = 0; first < Rows::kColumns; first += 64) add_channels(first);
     }
   }
 
@@ -136,9 +141,11 @@ struct FusedBlock {
   // Starts to copy the block's rows of a [B,Sq,Ha,dim] tensor. They land before the first tile.
   template <class Tile>
   FULMEN_DEVICE void load_rows(Tile tile, const View& x) const {
-    copy_rows(tile, [&](int i) {
+    copy_rows(tile, [&](int pass) {
+      const int i = row_of(pass);
       const bool has = item.has(i);
-      return Source{x.row(item.b, item.query(has ? i : 0), item.head(has ? i : 0)).data, has};
+      return Source{
+          x.row(item.b, item.query(has ? i : 0), item.head(has ? i : 0)).data + own_bytes(), has};
     });
   }
 
@@ -159,17 +166,24 @@ struct FusedBlock {
       if (thread_index() >= S::kKeys) return;
       item.publish(list(tile) + thread_index(), tile * S::kKeys + thread_index(), fetched);
     };
-    const auto copy_keys = [&](KeyTile to, const View& x, const int* rows) {
-      char* origin = x.row(item.b, 0, item.kv_head).data;
-      copy_rows(to, [&](int i) {
-        return Source{origin + larger(rows[i], 0) * x.leading[1] * sizeof(E), rows[i] >= 0};
-      });
+    const auto origin = [&](const View& x) {
+      return x.data + (item.b * x.leading[0] + item.kv_head * x.leading[2]) * sizeof(E) +
+             own_bytes();
     };
+    const char *keys = origin(p.k), *values = origin(p.v);
     const auto gather = [&](int tile) {
       if (tile < tiles) {
         const Gathered to = gathered(tile);
-        copy_keys(to.k, p.k, to.list);
-        if (!S::kIsLatent) copy_keys(to.v, p.v, to.list);
+        int rows[S::kKeys / kRowStep];
+        FULMEN_UNROLL
+        for (int pass = 0; pass < S::kKeys / kRowStep; ++pass) rows[pass] = to.list[row_of(pass)];
+        const auto copy = [&](KeyTile tile, const char* from, int64_t stride) {
+          copy_rows(tile, [&](int pass) {
+            return Source{from + static_cast<uint32_t>(rows[pass]) * stride, rows[pass] >= 0};
+          });
+        };
+        copy(to.k, keys, p.k.leading[1] * sizeof(E));
+        if (!S::kIsLatent) copy(to.v, values, p.v.leading[1] * sizeof(E));
       }
       commit_copies();
     };
@@ -208,19 +222,23 @@ struct FusedBlock {
     bool is_read;
   };
 
-  // Tile row i comes from source(i), or is zeros. Eight threads share a row.
+  // Eight threads share a row, so a thread has 16 of each 128 bytes of one row in each pass.
+  static constexpr int kRowStep = S::kBlockThreads / 8;
+  FULMEN_DEVICE static int row_of(int pass) { return pass * kRowStep + thread_index() / 8; }
+  FULMEN_DEVICE static int own_bytes() { return thread_index() % 8 * 16; }
+
+  // This thread's part of a pass comes from source_of(pass), or is zeros.
   template <class Tile, class SourceOf>
   FULMEN_DEVICE static void copy_rows(Tile tile, SourceOf source_of) {
-    static_assert(Tile::kRows % (S::kBlockThreads / 8) == 0);
-    const int column = thread_index() % 8 * 8;
+    static_assert(Tile::kRows % kRowStep == 0);
     FULMEN_UNROLL
-    for (int first = 0; first < Tile::kRows; first += S::kBlockThreads / 8) {
-      const Source source = source_of(first + thread_index() / 8);
-      const E* from = reinterpret_cast<const E*>(source.data) + column;
+    for (int pass = 0; pass < Tile::kRows / kRowStep; ++pass) {
+      const Source source = source_of(pass);
       FULMEN_UNROLL
       for (int d = 0; d < Tile::kColumns; d += 64) {
-        copy_async(tile.from_row(first).from_column(d).at(thread_index() / 8, column), from + d,
-                   source.is_read ? 16 : 0);
+        const Tile to = tile.from_row(pass * kRowStep).from_column(d);
+        copy_async_if(source.is_read, to.at(row_of(0), own_bytes() / sizeof(E)),
+                      source.data + d * sizeof(E));
       }
     }
   }

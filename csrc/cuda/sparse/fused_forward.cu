@@ -72,7 +72,7 @@ FULMEN_DEVICE float attend(const FusedBlock<E, S>& block) {
       for (int i = 0; i < 2; ++i) {
         const bool is_seen = item.sees(tile.list, bits[i], Logits::key(j));
         logits.at(i, j) = is_seen ? rounded_product(logits.at(i, j), scale) : -infinity<float>();
-        highest[i] = larger(logits.at(i, j), highest[i]);
+        highest[i] = fmaxf(logits.at(i, j), highest[i]);
         sees_any[i] |= is_seen;
       }
     }

@@ -2,6 +2,7 @@
 
 from .._format.config import IndexerConfig
 from ._attach import attach, detach, load
+from ._compiling import cpu_compile_config
 from ._conversion import convert
 from ._evaluation import evaluate
 from ._forward.observers import LayerInputs
@@ -18,6 +19,7 @@ __all__ = [
     "Selections",
     "attach",
     "convert",
+    "cpu_compile_config",
     "detach",
     "evaluate",
     "from_pretrained",

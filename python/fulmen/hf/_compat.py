@@ -7,7 +7,7 @@ _conversion/ also override Trainer's methods for checkpoints, which that test ch
 import inspect
 from typing import Any
 
-from transformers import modeling_utils
+from transformers import CompileConfig, modeling_utils
 
 CLIP_GRADIENTS = "_clip_grad_norm"  # Trainer's method
 ADAPTER_PATH = "_adapter_model_path"  # in the adapter_kwargs that an Auto class passes on
@@ -25,6 +25,10 @@ def set_attention_of(config: Any, implementation: str | None) -> None:
 
 def uses_attention_interface(model: Any) -> bool:
     return model._can_set_attn_implementation()
+
+
+def allow_on_cpu(config: CompileConfig) -> None:
+    config._compile_all_devices = True  # type: ignore[assignment]
 
 
 def has_injected_adapters(model: Any) -> bool:

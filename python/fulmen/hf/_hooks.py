@@ -74,8 +74,8 @@ class Hooks:
         forward.observers = thread.observers
         if forward.observers is not None:
             forward.observers.begin(forward, input_ids)
-        elif tokens.is_cpu and family.makes_indexers and not family.shared_owners:
-            forward.fused_step = fused_step_for(forward, indexers.selection)
+        elif family.makes_indexers and not family.shared_owners:
+            forward.fused_step = fused_step_for(forward, indexers.selection, tokens.device)
         if self._wants_loss(forward):
             if not torch.compiler.is_compiling():
                 indexers.training_check.check(is_final=False)

@@ -18,9 +18,10 @@ def projection_arguments(
     q_input: Tensor | None,
     rope: Rope | None,
     keys_only: bool = False,
+    may_widen: bool = False,
 ) -> tuple[Any, ...] | None:
     """Those of _project_tokens. None if a gradient is wanted, or if anything watches or changes
-    what the modules do."""
+    what the modules do. With `may_widen`, fp32 weights take an x of 16 bits."""
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return None
     parameters: list[Tensor | None] = []
@@ -36,9 +37,10 @@ def projection_arguments(
     tensors = [t for t in (x, q_input, wq, wk, gain, shift, ww, w_bias, cos, sin) if t is not None]
     if q_bias is not None or k_bias is not None or not _are_plain(tensors):
         return None
-    if not x.dtype == wq.dtype == wk.dtype:
+    is_widened = may_widen and wk.dtype == torch.float and x.dtype.itemsize == 2
+    if wq.dtype != wk.dtype or not (x.dtype == wk.dtype or is_widened):
         return None
-    if indexer.normalize_input and x.dtype == torch.half:
+    if indexer.normalize_input and wk.dtype == torch.half:
         # The products come before the input's norm, and could leave fp16's range.
         x, wq, wk, q_input = (
             x.float(),

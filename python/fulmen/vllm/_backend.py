@@ -1,8 +1,10 @@
 """An attention back end that reads vLLM's pages in place."""
 
+import copy
 import os
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,16 +21,7 @@ from ..nn._config import SelectionConfig
 from ..nn._step import Indexing, Operands, Selection, sparse_step
 
 WORKSPACE_KIB = 768 * 1024  # as in csrc/cuda/workspace.h
-
-
-@dataclass
-class Handover:
-    """One for a model, as its layers run in turn. vLLM would not count one kept for each layer."""
-
-    config: SelectionConfig
-    indexing: Indexing | None = None  # of the layer that is about to attend, if it has an indexer
-    positions: Tensor = field(init=False)
-    selection: Selection | None = None  # the latest, for the layers that share it
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,10 +35,27 @@ class Batch:
     seqused_k: Tensor
     cu_seqlens_q: Tensor
 
-    def write(self, pool: Tensor, new: Tensor) -> None:
-        """Into [pages, page_size, ...]. Padding has slot -1, and page 0 belongs to no request."""
+    def places(self, page_size: int) -> tuple[Tensor, Tensor]:
+        """Of the new tokens. Padding has slot -1, and page 0 belongs to no request."""
         slots = self.slots[: self.tokens].clamp_min(0)
-        pool[slots // pool.shape[1], slots % pool.shape[1]] = new[: self.tokens]
+        return slots // page_size, slots % page_size
+
+
+@dataclass
+class Handover:
+    """One for a model, as its layers run in turn. vLLM would not count one kept for each layer."""
+
+    config: SelectionConfig
+    indexing: Indexing | None = None  # of the layer that is about to attend, if it has an indexer
+    positions: Tensor = field(init=False)
+    selection: Selection | None = None  # the latest, for the layers that share it
+    # What the layers of one step share. The first computes it, and so inside any CUDA graph.
+    tables: dict[Hashable, Any] = field(default_factory=dict)
+
+    def shared(self, name: Hashable, compute: Callable[[], T]) -> T:
+        if name not in self.tables:
+            self.tables[name] = compute()
+        return self.tables[name]
 
 
 class BatchBuilder(AttentionMetadataBuilder[Batch]):
@@ -72,6 +82,7 @@ class SparseAttentionImpl(AttentionImpl[Batch]):
     handover: Handover
     window: int | None
     number: int  # of the layer
+    is_first: bool  # of this rank
 
     def __init__(
         self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any
@@ -90,29 +101,35 @@ class SparseAttentionImpl(AttentionImpl[Batch]):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        batch, handover, ranges = attn_metadata, self.handover, None
+        batch, handover = attn_metadata, self.handover
         indexing, handover.indexing = handover.indexing, None
         if batch is None:  # vLLM measures the memory, and should count the operators' workspace
             kib = int(os.environ.get("FULMEN_CUDA_WORKSPACE_KIB", WORKSPACE_KIB))
             query.new_empty(kib * 1024 * query.is_cuda, dtype=torch.uint8)
             return output.zero_()
+        if self.is_first:
+            handover.tables.clear()
         k, v = kv_cache.transpose(1, 2).split(self.head_size, -1)
-        batch.write(k, key)
-        batch.write(v, value)
-        if self.window is not None or handover.config.tail:  # which reads no page's length
-            ends = handover.positions[: batch.tokens] + 1
-            ranges = torch.stack([(ends - (self.window or batch.longest)).clamp_min(0), ends], -1)
-        operands = Operands(query[None, : batch.tokens], k, v, self.scale, ranges)._replace(
+        places = handover.shared(id(batch), lambda: batch.places(k.shape[1]))
+        k[places], v[places] = key[: batch.tokens], value[: batch.tokens]
+        candidates = copy.copy(handover.shared(("keys", self.window), lambda: self._seen(batch)))
+        candidates.seed = self.number
+        operands = Operands(query[None, : batch.tokens], k, v, self.scale, candidates.key_range)
+        operands = operands._replace(
             page_table=batch.page_table, seqused_k=batch.seqused_k, cu_seqlens_q=batch.cu_seqlens_q
-        )
-        candidates = Candidates(
-            handover.config, batch.longest, ranges, self.window, seed=self.number
         )
         shared = handover.selection if indexing is None else None
         step = sparse_step(operands, candidates, indexing, shared)
         handover.selection = step.selection
         output[: batch.tokens], output[batch.tokens :] = step.out[0], 0
         return output
+
+    def _seen(self, batch: Batch) -> Candidates:
+        config, ranges = self.handover.config, None
+        if self.window is not None or config.tail:  # which reads no page's length
+            ends = self.handover.positions[: batch.tokens] + 1
+            ranges = torch.stack([(ends - (self.window or batch.longest)).clamp_min(0), ends], -1)
+        return Candidates(config, batch.longest, ranges, self.window)
 
 
 class SparseBackend(AttentionBackend):

@@ -1,5 +1,6 @@
 """A layer's indexer in the engine, with the paged cache of its keys."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec, SparseCacheRole
 
 from .._format.config import IndexerConfig, rounded
+from .._library import ops
+from ..nn._indexer import LightningIndexer
+from ..nn._projection import Rope, projection_arguments
+from ..nn._rotation import angles_at
 from ..nn._step import Index, Indexing
 from ._backend import Batch, Handover, SparseBackend
 
@@ -40,24 +45,28 @@ class IndexerPages(nn.Module, AttentionLayerBase):
         )
         return FullAttentionManager.layer_config(spec)
 
-    def _batch(self) -> Batch:
-        return get_forward_context().attn_metadata[self.name]
-
-    def append_index_keys(self, k: Tensor) -> Tensor:
-        self._batch().write(pool := self.kv_cache[:, 0], k[0])
-        return pool
-
     def hand_over(self, attention: Any, args: object, inputs: dict[str, Tensor]) -> None:
         """Runs before the attention module, whose back end is not given these inputs."""
-        x, positions, config = inputs["hidden_states"], inputs["positions"], self.config
+        project = partial(self._project, attention.indexer, inputs["hidden_states"])
+        self.handover.indexing = Indexing(project, is_wanted=True, always_selects=True)
+        self.handover.positions = inputs["positions"]
 
-        def project(keys_only: bool) -> Index:
-            real = slice(self._batch().tokens)
-            q, k, w = attention.indexer(x[None, real].float(), positions=positions[real])
-            return rounded(q, x.dtype, config), rounded(k, x.dtype, config), w
+    def _project(self, indexer: LightningIndexer, x: Tensor, keys_only: bool) -> Index:
+        """It appends the new keys itself, and gives the whole pool."""
+        batch: Batch = get_forward_context().attn_metadata[self.name]
+        x, pool, config = x[None, : batch.tokens], self.kv_cache[:, 0], self.config
+        rope = self.handover.shared("angles", lambda: self._angles(batch))
+        arguments = projection_arguments(indexer, x, None, rope, may_widen=True)
+        if arguments is not None and not config.quantize and not config.hadamard:
+            q, w = ops._project_into_cache.default(*arguments, pool, batch.slots[: batch.tokens])
+            return q, pool, w
+        q, k, w = indexer(x.float(), rope=rope)
+        pool[batch.places(pool.shape[1])] = rounded(k, x.dtype, config)[0]
+        return rounded(q, x.dtype, config), pool, w
 
-        self.handover.indexing = Indexing(project, self, is_wanted=True, always_selects=True)
-        self.handover.positions = positions
+    def _angles(self, batch: Batch) -> Rope | None:
+        positions, pairs = self.handover.positions[: batch.tokens], self.config.rope_dim // 2
+        return angles_at(positions, pairs, self.config.rope_base, torch.float32) if pairs else None
 
 
 def sparse_attention_like(dense: Any, handover: Handover, vllm_config: Any) -> Any:

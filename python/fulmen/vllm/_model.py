@@ -36,6 +36,7 @@ class WithIndexers:
                 attention.register_forward_pre_hook(pages.hand_over, with_kwargs=True)
             attention.attn = sparse_attention_like(attention.attn, handover, vllm_config)
             attention.attn.impl.number = number
+            attention.attn.impl.is_first = number == self.model.start_layer
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         own, loaded = dict(self.named_parameters()), set()  # type: ignore[attr-defined]

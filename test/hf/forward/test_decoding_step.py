@@ -90,7 +90,6 @@ OTHER_STEPS = {
     "shared selections": {"changes": {"share_every": 2}},
     "the warm-up": {"changes": {"stage": "warmup"}},
     "every key kept": {"changes": {"topk": 20}},
-    "a static cache": {"cache": lambda model: transformers.StaticCache(model.config, 30)},
     "an observer": {"within": lambda model: hf.indexers_of(model).intercept(lambda _: None)},
     "gradients": {"within": lambda _: torch.enable_grad()},
     "autocast": {"within": lambda _: torch.autocast("cpu")},
@@ -98,7 +97,7 @@ OTHER_STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", ["plain", "padded", *OTHER_STEPS])
+@pytest.mark.parametrize("name", ["plain", "padded", "static", *OTHER_STEPS])
 def test_a_step_with_more_to_it_is_left_to_its_parts(name):
     case = OTHER_STEPS.get(name, {})
     model, ids = (
@@ -106,7 +105,7 @@ def test_a_step_with_more_to_it_is_left_to_its_parts(name):
         random_tokens(1, 20),
     )
     mask = (torch.arange(20) >= 3 * (name == "padded"))[None]
-    cache = case.get("cache", lambda _: None)(model)
+    cache = transformers.StaticCache(model.config, 30) if name == "static" else None
     cache = model(ids[:, :-1], attention_mask=mask[:, :-1], cache=cache).past_key_values
     with case.get("within", nullcontext)(model), profile() as profiler:
         model(ids[:, -1:], attention_mask=mask, cache=cache)
@@ -114,7 +113,7 @@ def test_a_step_with_more_to_it_is_left_to_its_parts(name):
 
 
 @pytest.mark.parametrize("form", ["static", "compiled", "window", "rounded"])
-def test_those_parts_are_three_operators(form):
+def test_a_step_is_one_operator_or_else_three(form):
     changes = {"quantize": "fp8", "hadamard": True} if form == "rounded" else {}
     model, ids = sparse("mistral" if form == "window" else "llama", **changes), random_tokens(2, 20)
     mask = (torch.arange(20) >= torch.tensor([[0], [3]])).long()
@@ -132,8 +131,48 @@ def test_those_parts_are_three_operators(form):
     with profile() as run:
         step(ids[:, -1:].clone(), attention_mask=mask, cache=cache)
     calls = Counter(event.name() for event in run.profiler.kineto_results.events())
-    names = "_project_tokens", "_indexer_topk", "_attention", "_linear"
-    assert [calls[f"fulmen::{name}"] for name in names] == [2, 2, 2, 0]
+    names = "_project_tokens", "_indexer_topk", "_attention", "_decode_token"
+    expected = [0, 0, 0, 2] if cache.is_compileable else [2, 2, 2, 0]
+    assert [calls[f"fulmen::{name}"] for name in names] == expected
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("gap", [False, True])
+def test_generate_compiles_its_static_steps(gap):
+    """As it does unasked on a GPU, where a failed assertion in the graph would end the process."""
+    model, ids = sparse(tail=3, rope_dim=2), random_tokens(2, 14)
+    mask = torch.ones_like(ids)
+    mask[1, 4 * gap : 7] = 0
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    alone = [
+        model.generate(x[real > 0][None], **options) for x, real in zip(ids, mask, strict=True)
+    ]
+    torch.compiler.reset()
+    config = hf.cpu_compile_config()
+    config.fullgraph, config.backend, config.options = (
+        True,
+        "aot_eager" if gap else "inductor",
+        None,
+    )
+    options |= {"cache_implementation": "static", "compile_config": config}
+    found = model.generate(ids, attention_mask=mask, **options)
+    assert hasattr(model, "_compiled_call")
+    expected = torch.cat([torch.stack(each.logits) for each in alone], 1)
+    assert_close(torch.stack(found.logits), expected, **CLOSE)
+
+
+def test_a_step_has_few_operators_more_than_the_stock_one():
+    def operators(layers, is_sparse):
+        model = tiny("llama", num_hidden_layers=layers).bfloat16()
+        if is_sparse:
+            hf.attach(model, topk=6, tail=4, rope_dim=2, stage="sparse")
+        cache = model(random_tokens(1, 20)).past_key_values
+        with profile() as run:
+            model(random_tokens(1, 1), cache=cache)
+        return sum(event.cpu_parent is None for event in run.events())
+
+    stock, ours = (operators(2, is_sparse) - operators(1, is_sparse) for is_sparse in (False, True))
+    assert ours <= stock + 5
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

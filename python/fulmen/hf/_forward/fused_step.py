@@ -1,7 +1,7 @@
-"""The sparse step of one token on the CPU, as one operator for each layer.
+"""The sparse step of one token, as one operator for each layer.
 
-A small model spends longer calling the step's parts than running them. `fused_step_for` says which
-passes may take it. A compiled pass has no such cost, and calls the parts.
+Calling the step's parts takes longer than running them. `fused_step_for` says which passes may
+take the operator.
 """
 
 from typing import NamedTuple
@@ -16,51 +16,52 @@ from ...nn._config import SelectionConfig
 from ...nn._indexer import LightningIndexer
 from ...nn._projection import is_plain, projection_arguments
 from ...nn._step import keeps_all
-from .._inputs.cache import Growing
 from .._inputs.call import LayerCall, ModelCall
 
 
 class FusedStep(NamedTuple):
+    keys: int  # of each layer; a static cache counts all that it has room for
+    slots: Tensor | None  # of the new keys in a static cache
     selecting: tuple[object, ...]  # the operator's arguments after the scale, up to the tail's seed
+    device: torch.device
 
     def run(
         self, layer: LayerCall, indexer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float
     ) -> Tensor | None:
         """On attention's operands as transformers gives them. None if they are not the usual."""
-        call, cache, x = layer.call, layer.cache_layer, layer.x.float()
-        if (
-            type(q) is not Tensor
-            or not q.is_cpu
-            or not q.dtype == k.dtype == v.dtype != torch.double
-        ):
+        call, cache, x = layer.call, layer.cache_layer, layer.x
+        if type(q) is not Tensor or q.device != self.device or k.shape[2] != self.keys:
             return None
-        if not isinstance(cache, Growing) or not is_plain(indexer, LightningIndexer):
+        if not q.dtype == k.dtype == v.dtype != torch.double:
+            return None
+        if cache is None or not is_plain(indexer, LightningIndexer):
             return None
         rope = call.angles(x) if call.config.rope_dim else None
-        projection = projection_arguments(indexer, x, None, rope)
-        if projection is None or (keys := cache.room_for_index_key(k.shape[2], q.dtype)) is None:
+        projection = projection_arguments(indexer, x, None, rope, may_widen=True)
+        if projection is None or (keys := cache.room_for_index_key(call.past, q.dtype)) is None:
             return None
         out = ops._decode_token.default(
-            *projection, keys, q, k, v, scale, *self.selecting, layer.number
+            *projection, keys, self.slots, q, k, v, scale, *self.selecting, layer.number
         )
         cache.keep_index_key(keys)
         return out
 
 
-def fused_step_for(call: ModelCall, selection: SelectionConfig) -> FusedStep | None:
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or is_in_torch_dispatch_mode():
-        return None
+def fused_step_for(
+    call: ModelCall, selection: SelectionConfig, device: torch.device
+) -> FusedStep | None:
     config, padding, (topk, first, last) = call.config, call.padding, selection.in_blocks()
-    if (
-        call.length != 1
-        or call.is_static
-        or not call.has_cache
-        or call.stage != "sparse"
-        or padding.real_keys is not None
-    ):
+    is_step = call.length == 1 and call.has_cache and call.stage == "sparse"
+    if not is_step or torch.is_grad_enabled() or padding.real_keys is not None:
         return None
-    candidates = Candidates(selection, int(call.past) + 1, padding.key_range, padding.max_keys)
+    # Only a static cache is written in place in a graph, and a mode should see the step's parts.
+    if not call.is_static if torch.compiler.is_compiling() else is_in_torch_dispatch_mode():
+        return None
+    keys = call.room if call.is_static else int(call.past) + 1
+    candidates = Candidates(selection, keys, padding.key_range, padding.max_keys)
     if config.quantize or config.hadamard or keeps_all(candidates):
         return None
+    slots = call.past + keys * torch.arange(call.batch, device=device) if call.is_static else None
     sizes = topk, selection.block_size, first, last
-    return FusedStep((*sizes, candidates.key_range, candidates.block_start, selection.tail))
+    selecting = *sizes, candidates.key_range, candidates.block_start, selection.tail
+    return FusedStep(keys, slots, selecting, device)

@@ -89,6 +89,22 @@ class SparseLayer:
             return known
         return known.index_copy(1, past - dropped + torch.arange(k.shape[1], device=k.device), k)
 
+    def room_for_index_key(self, past: int | Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The indexer's keys with room for one more, if they need no moving or rounding."""
+        twin = self.index_keys
+        if twin is None or twin.is_sliding or not twin.is_initialized:
+            return None
+        fits = twin.keys.dtype == dtype and self.rounding == (None, False)
+        return self._room_in(twin, past) if fits else None
+
+    def _room_in(self, twin: Any, past: int | Tensor) -> Tensor | None:
+        may_look = twin.keys.is_cpu and not torch.compiler.is_compiling()
+        return None if may_look and twin.get_seq_length() != past else twin.keys
+
+    def keep_index_key(self, keys: Tensor) -> None:
+        """Once that one is written."""
+        self.index_keys.cumulative_length.add_(1)
+
     def check_rounding(self, past: int | Tensor, config: IndexerConfig) -> None:
         rounding = config.quantize, config.hadamard
         if rounding != self.rounding:
@@ -163,20 +179,15 @@ class Growing(SparseLayer):
         seen = self.sliding_window - 1 + new
         return keys[..., -seen:, :], values[..., -seen:, :]
 
-    def room_for_index_key(self, count: int, dtype: torch.dtype) -> Tensor | None:
-        """`count` of the indexer's keys, the last unwritten, if they need no moving or rounding."""
-        twin = self.index_keys
-        if twin is None or twin.is_sliding or self.rounding != (None, False):
-            return None
-        buffers, keys = twin._buffers_for("keys"), twin.keys
-        if keys is not buffers.held or keys.shape[2] != count - 1 or keys.dtype != dtype:
+    def _room_in(self, twin: Any, past: int | Tensor) -> Tensor | None:
+        buffers, keys, count = twin._buffers_for("keys"), twin.keys, int(past) + 1
+        if keys is not buffers.held or keys.shape[2] != past:
             return None
         is_writable = torch.is_inference_mode_enabled() or not keys.is_inference()
         memory = buffers.parts[0]
         return memory.narrow(2, 0, count) if is_writable and count <= memory.shape[2] else None
 
     def keep_index_key(self, keys: Tensor) -> None:
-        """Once that last one is written."""
         twin = self.index_keys
         twin.buffers["keys"].held, twin.keys, twin.values = keys, keys, keys.narrow(3, 0, 0)
 

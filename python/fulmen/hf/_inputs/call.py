@@ -45,6 +45,7 @@ class ModelCall:
     def _read_cache(self, cache: Any, layers: list[int]) -> None:
         self.has_cache, self.is_static = cache is not None, isinstance(cache, StaticCache)
         self.past: int | Tensor = 0
+        self.room = 0  # for keys, in the largest layer of a static cache
         self._offsets: dict[int, int] = {}
         if cache is None:
             return
@@ -63,6 +64,7 @@ class ModelCall:
         for number in layers if self.is_static else ():
             if isinstance(layer := cache.layers[number], StaticLayer):
                 self._offsets[number] = layer.get_mask_sizes(self.length)[1]
+                self.room = max(self.room, layer.max_cache_len)
 
     def dropped(self, layer: int, keys: int) -> int | Tensor:
         """How many early keys a window has dropped, where a layer is given `keys` keys."""

@@ -11,6 +11,8 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from .._errors import refusal, refuse_where
 
 MOST_PAIRS = 2**22  # of a mask that is read pair by pair, at one time
+# The dtype of a mask in which `generate` has found padding between tokens. A graph cannot look.
+WITH_GAPS = torch.int16
 
 
 class Padding(NamedTuple):
@@ -52,10 +54,11 @@ def describe_batch(
     ranges = torch.stack([start, torch.where(real, query + 1, start)], -1)
     is_packed = ((start > first) & real).any()
     if is_compiling:
-        if real_keys is not None:
+        if real_keys is not None and mask.dtype != WITH_GAPS:
             refuse_where(_has_gaps(real_keys), "padding between tokens in a compiled model")
+            real_keys = None
         # A step's graph should not depend on the one before it.
-        return Padding(ranges, real, left, is_packed=is_packed if length > 1 else None)
+        return Padding(ranges, real, left, None, is_packed if length > 1 else None, real_keys)
     if not is_static and not ((start > 0) | ~real).any() and (mask is None or mask.all()):
         return Padding()
     return Padding(
@@ -192,10 +195,12 @@ def in_chunks(ranges: Tensor, size: int) -> Tensor:
 def padding_mask_for_generate(attention_mask: Tensor | None, cache: Any, **_: Any) -> Tensor | None:
     """For a static cache, generate would turn this into a mask of size Sq × Sk. It gets the cache's
     length instead, so that a compiled step has one shape."""
+    if attention_mask is None:
+        return None
+    if attention_mask.dim() == 2 and _has_gaps(attention_mask.bool()).any():
+        attention_mask = attention_mask.to(WITH_GAPS)
     # A recurrent layer reads the mask's last columns.
-    if attention_mask is None or any(
-        isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers
-    ):
+    if any(isinstance(x, LinearAttentionCacheLayerMixin) for x in cache.layers):
         return attention_mask
     missing = (
         max(getattr(layer, "max_cache_len", 0) for layer in cache.layers) - attention_mask.shape[1]

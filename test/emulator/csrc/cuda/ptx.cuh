@@ -61,15 +61,29 @@ inline float widen(BFloat16 x) { return emulator::widen(x.bits, Dtype::kBFloat16
 inline Half to_half(float x) { return {emulator::narrow(x, Dtype::kFloat16)}; }
 inline BFloat16 to_bfloat16(float x) { return {emulator::narrow(x, Dtype::kBFloat16)}; }
 
-// As the hardware does it: the rounding of the product is its main error.
-inline float fast_exp(float x) {
-  const float result = exp2f(x * 1.44269504f);
+template <class E>
+uint32_t to_pair(float first, float second) {
+  return emulator::narrow(first, kDtype<E>) | uint32_t{emulator::narrow(second, kDtype<E>)} << 16;
+}
+
+inline uint32_t spread_top_bits(uint32_t low, uint32_t high, int byte) {
+  return (low >> (8 * byte + 7) & 1) * 0xffff | (high >> (8 * byte + 7) & 1) * 0xffff0000;
+}
+
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+inline float fast_exp2(float x) {
+  const float result = exp2f(x);
   return result < 0x1p-126f ? 0 : result;
 }
 
 template <class T>
 T rounded_product(T a, T b) {
   return a * b;
+}
+
+inline void copy_async_if(bool is_read, void* to, const void* from) {
+  copy_async(to, from, is_read ? 16 : 0);
 }
 
 template <int Pending>

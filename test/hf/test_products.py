@@ -1,0 +1,72 @@
+"""A sparse model's half-precision linear layers run on fulmen's products."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from fulmen import hf
+from fulmen.hf import _products
+from support import error
+from tiny_models import random_tokens, tiny
+from torch.profiler import profile
+
+
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr(_products, "SLOW_DTYPES", (torch.float16, torch.bfloat16))
+
+
+def sparse(dtype=torch.bfloat16):
+    model = tiny("qwen2").to(dtype)  # which has biases
+    hf.attach(model, topk=5, stage="sparse")
+    return model
+
+
+@torch.no_grad()
+def left_to_torch(model):
+    with profile() as run:
+        model(random_tokens(1, 9))
+    return sum(event.name == "aten::linear" for event in run.events())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_they_follow_the_dtype_and_end_with_detach(dtype):
+    model = sparse(torch.float32)
+    assert left_to_torch(model) == 15
+    assert left_to_torch(model.to(dtype)) == 0
+    hf.detach(model)
+    assert left_to_torch(model) == 15
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_the_logits_are_as_close_to_fp32_as_the_stock_layers(dtype, monkeypatch):
+    model, ids = sparse(dtype), random_tokens(2, 60)
+    wide = copy.deepcopy(model).float()
+    with hf.indexers_of(wide).record() as selections:
+        exact = wide(ids).logits.double()
+    with hf.indexers_of(model).replay(selections):
+        ours = model(ids).logits
+        monkeypatch.setattr(_products, "SLOW_DTYPES", ())
+        stock = model(ids).logits
+    assert 0 < error(ours, exact) <= 2 * error(stock, exact)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@torch.no_grad()
+def test_a_copy_uses_its_own_weights(clone):
+    layer, x = sparse().lm_head, torch.ones(32, dtype=torch.bfloat16)
+    copied = clone(layer)
+    copied.weight.zero_()
+    assert layer(x).any() and not copied(x).any()
+
+
+def test_lora_trains_on_top_of_them():
+    model = peft.get_peft_model(sparse(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+    assert left_to_torch(model) == 2 * 4  # the adapters' own, in fp32
+    hf.indexers_of(model).track_loss, ids = False, random_tokens(1, 9)
+    model(ids, labels=ids).loss.backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
