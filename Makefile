@@ -23,7 +23,7 @@ CXX_FILES = $(shell find csrc torch_ext test -name '*.h' -o -name '*.cpp' -o -na
 CMAKE = cmake -S test -G Ninja --log-level=WARNING \
 	-DTORCH_INCLUDE=$$(python -c 'import torch; print(torch.__path__[0])')/include
 
-.PHONY: demo demo-convert test test-big test-kernels test-aarch64 test-oldest test-vllm cuda-costs \
+.PHONY: demo demo-convert docs test test-all test-big test-kernels test-aarch64 test-oldest test-vllm cuda-costs \
 	gpu-check gpu-rehearsal gpu-wheels bench lint format build emulator clean
 
 # The variable keeps the profiler, which measures the memory, quiet.
@@ -36,8 +36,13 @@ demo-convert: build
 
 # Spinning threads of one worker would starve the other. Reordering would leave the files with few,
 # long tests to the end.
+PYTEST = OMP_WAIT_POLICY=passive python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: build emulator
-	OMP_WAIT_POLICY=passive python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --part quick
+
+test-all: test
+	$(PYTEST) --part rest
 
 test-big: build
 	python -m pytest -m big
@@ -88,6 +93,9 @@ gpu-wheels: $(VENV)/installed
 bench: build
 	python benchmarks/run.py $(ONLY)
 
+docs: build
+	mkdocs build
+
 lint: $(VENV)/installed
 	ruff check .
 	ruff format --check .
@@ -112,7 +120,7 @@ emulator: $(VENV)/installed
 $(VENV)/installed: pyproject.toml Makefile
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet '$(TORCH)' 'setuptools>=77' ninja
-	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --editable '.[convert,test,lint]'
+	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --editable '.[convert,docs,test,lint]'
 	$(VENV)/bin/python -m pip install --quiet --no-deps --ignore-requires-python \
 		megatron-core==0.19.2 triton
 	touch $@

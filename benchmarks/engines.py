@@ -82,8 +82,8 @@ def converted(report: Report) -> None:
 
     folder = os.environ.get("FOLDER", "out/demo")
     text = subprocess.check_output([sys.executable, "examples/corpus.py"], text=True)
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
     model = fulmen.hf.from_pretrained(folder)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")["input_ids"]
     model.generation_config.eos_token_id = None
     lengths: dict[int, dict[str, float]] = {
         8100: {"fulmen": 2.2, "eager": 1.2, "compiled": 2},

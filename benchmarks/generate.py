@@ -52,7 +52,9 @@ class Decoding:
             moments.append(now())
             return scores
 
-        self.ids = self.model.generate(self.ids, cache=self.cache, logits_processor=[note], **self.options)
+        self.ids = self.model.generate(
+            self.ids, cache=self.cache, logits_processor=[note], **self.options
+        )
         self.seconds += torch.tensor(moments, dtype=torch.float64).diff().tolist()
 
 

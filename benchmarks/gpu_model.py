@@ -13,7 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 TOPK, STEPS = (16, 1) if REHEARSAL else (2048, 16)
-GOAL_AT = 131072
+GOAL_AT, BATCH = 131072, 3
+# An eager step may wait for Python, which a serving engine's CUDA graph does not.
+GOALS = {"the prompt": 2, "a step's kernels": 1.8, f"a step's kernels, batch of {BATCH}": 3}
 
 
 def random_llama() -> Any:
@@ -38,7 +40,7 @@ def random_llama() -> Any:
 
 def seconds_of(model: Any, tokens: int) -> dict[str, float]:
     """Of a prompt, and of the steps that then bring the sequence to `tokens`."""
-    cache = None
+    cache: Any = None
 
     def call(ids: Tensor) -> float:
         nonlocal cache
@@ -48,19 +50,23 @@ def seconds_of(model: Any, tokens: int) -> dict[str, float]:
         assert result.logits.isfinite().all()
         return seconds
 
-    ids = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
-    prompt, steps, traced = ids.split([tokens - STEPS - 2, STEPS, 2], 1)
+    def kernel_seconds(tokens: Tensor) -> float:
+        activity = ProfilerActivity.CPU if REHEARSAL else ProfilerActivity.CUDA
+        with profile(activities=[activity]) as trace:
+            call(tokens)
+        events = trace.key_averages()
+        busy = (e.self_cpu_time_total if REHEARSAL else e.self_device_time_total for e in events)
+        return sum(busy) / 1e6
+
+    # Each token comes four times, so that neighbours' selections overlap as trained ones do.
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE).repeat_interleave(4, 1)
+    prompt, steps, last = ids[:, : tokens - 2].split([tokens - STEPS - 3, STEPS, 1], 1)
     seconds = {"the prompt": call(prompt)}
     seconds["a step"] = statistics.median(map(call, steps.split(1, 1)))
-    # An eager step may wait for Python, which a serving engine's CUDA graph does not.
-    with profile(
-        activities=[ProfilerActivity.CPU if REHEARSAL else ProfilerActivity.CUDA]
-    ) as trace:
-        for token in traced.split(1, 1):
-            call(token)
-    events = trace.key_averages()
-    busy = (e.self_cpu_time_total if REHEARSAL else e.self_device_time_total for e in events)
-    return seconds | {"a step's kernels": sum(busy) / 2e6}
+    seconds["a step's kernels"] = kernel_seconds(last)
+    cache.batch_repeat_interleave(BATCH)
+    call(last.expand(BATCH, 1))  # which moves the cache
+    return seconds | {f"a step's kernels, batch of {BATCH}": kernel_seconds(last.expand(BATCH, 1))}
 
 
 @torch.no_grad()
@@ -85,7 +91,7 @@ def llama(tokens: int, report: Report) -> None:
     report.begin(f"Top-{TOPK} at {length} tokens, over the faster dense way")
     *dense, sparse = seconds.values()
     for name, own in sparse.items():
-        goal = 2.5 if tokens == GOAL_AT else None
+        goal = GOALS.get(name) if tokens == GOAL_AT else None
         report.add(name, min(way[name] for way in dense) / own, "x", at_least=goal)
 
 

@@ -37,7 +37,9 @@ def write(model: Any, path: Path, form: str) -> None:
             continue
         if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # It rotates neighbouring channels, where transformers pairs a head's halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         own = kind if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
         values = gguf.quants.quantize(weight.detach().float().numpy(), own)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=own)

@@ -51,6 +51,18 @@ if(NOT CMAKE_CROSSCOMPILING)  # they do not run under qemu-user
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize=null,object-size,vptr
       -fno-sanitize-recover=all --param=asan-instrumentation-with-call-threshold=0)
 endif()
+# Instrumenting an instruction set takes minutes, which is wasted if this machine cannot run it.
+if(NOT CMAKE_CROSSCOMPILING AND EXISTS /proc/cpuinfo)
+  file(STRINGS /proc/cpuinfo FLAGS REGEX "^flags" LIMIT_COUNT 1)
+  if(NOT FLAGS MATCHES "avx512bw")
+    list(FILTER CPU_SOURCES EXCLUDE REGEX "isa_avx512.cpp")
+    set_property(SOURCE kernels/harness.cpp APPEND PROPERTY COMPILE_DEFINITIONS NO_AVX512)
+  endif()
+  if(NOT FLAGS MATCHES "avx512_bf16")
+    list(FILTER CPU_SOURCES EXCLUDE REGEX "isa_avx512_bf16.cpp")
+    set_property(SOURCE kernels/harness.cpp APPEND PROPERTY COMPILE_DEFINITIONS NO_AVX512_BF16)
+  endif()
+endif()
 add_executable(kernel_tests ${TESTS} ${CPU_SOURCES} ${EMULATED})
 target_compile_options(kernel_tests PRIVATE -O1 -g1 ${SANITIZERS})
 target_link_options(kernel_tests PRIVATE ${SANITIZERS})

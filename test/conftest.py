@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import os
 
 import backends
@@ -41,6 +42,20 @@ torch.backends.cuda.matmul.allow_tf32 = False
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=["cpu", "emulated", "cuda"])
+    parser.addoption("--part", choices=["quick", "rest"], help="of the tests; default: both")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The quick part has three cases of each test, spread over its matrix."""
+    if (part := config.getoption("part")) is None:
+        return
+    quick = set()
+    for _, group in itertools.groupby(items, lambda item: (item.path, item.originalname)):
+        cases = [item for item in group if not item.get_closest_marker("slow")]
+        quick.update(cases[:1] + cases[len(cases) // 2 :][:1] + cases[-1:])
+    is_run = {item: (item in quick) == (part == "quick") for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_run[item]])
+    items[:] = filter(is_run.get, items)
 
 
 def pytest_generate_tests(metafunc):

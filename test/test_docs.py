@@ -1,5 +1,6 @@
-"""The manual's Python blocks run, and its links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, and its reference is whole."""
 
+import doctest
 import inspect
 import re
 import runpy
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import fulmen
 import pytest
+import torch
 import transformers
 from tiny_models import save_with_tokenizer, tiny
 
@@ -21,13 +23,36 @@ def script_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", sorted({*PAGES} - {FOR_TORCHRUN}), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+MODULES = fulmen, fulmen.nn, fulmen.hf, fulmen.distributed
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+
+
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch):
+    """A folder by the model's name stands in for the download."""
     monkeypatch.chdir(tmp_path)
-    # A folder by the model's name stands in for the download.
     save_with_tokenizer(tiny("gpt2", max_position_embeddings=1024), "distilbert/distilgpt2")
     assert transformers.AutoConfig.from_pretrained("distilbert/distilgpt2").vocab_size == 256
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if x != FOR_TORCHRUN and script_of(x)], ids=lambda page: page.name
+)
+def test_the_code_runs(page, downloaded):
     exec(script_of(page), {})
+
+
+@pytest.mark.parametrize("name", [name for name, x in PUBLIC.items() if ">>>" in x.__doc__])
+def test_the_docstrings_example(name, downloaded):
+    names = {"fulmen": fulmen, "torch": torch, "transformers": transformers}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed
 
 
 def test_the_code_for_two_ranks_runs(tmp_path):
@@ -49,23 +74,15 @@ def test_the_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_every_public_argument_is_in_the_manual():
-    manual = "\n".join(page.read_text("utf-8") for page in PAGES)
-    code = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
-    missing = set()
-    for module in (fulmen, fulmen.nn, fulmen.hf, fulmen.distributed):
-        for name in set(module.__all__) - {
-            "Indexers",
-            "LayerInputs",
-            "SparseAttentionOutput",
-        }:  # users do not make these
-            value = getattr(module, name)
-            for function in (value, getattr(value, "forward", None)):
-                names = (
-                    {name, *inspect.signature(function).parameters} if callable(function) else ()
-                )
-                missing |= {f"{name}: {word}" for word in set(names) - code - {"self"}}
-    assert not missing
+def test_the_reference_has_every_public_name_and_argument():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs/reference").iterdir())
+    assert set(re.findall(r"::: (.*)", pages)) == set(PUBLIC)
+    made_by_fulmen = "Indexers", "LayerInputs", "SparseAttentionOutput", "nn.Linear"
+    functions = [x for name, x in PUBLIC.items() if not name.endswith(made_by_fulmen)]
+    functions += [fulmen.nn.SparseAttention.forward, fulmen.nn.LightningIndexer.forward]
+    for function in functions:
+        described = set(re.findall(r"^ +\**(\w+): ", function.__doc__, re.MULTILINE))
+        assert set(inspect.signature(function).parameters) - {"self"} <= described, function
 
 
 @pytest.mark.parametrize(

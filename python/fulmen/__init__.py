@@ -21,6 +21,7 @@ from ._quantize import fake_quantize
 from ._ranges import block_keys, key_ranges
 from ._repeat import feeds_repeat
 
+__version__ = "0.2.0"
 __all__ = [
     "addmm",
     "attention",

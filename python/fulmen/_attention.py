@@ -1,8 +1,10 @@
 from torch import Tensor
 
+from ._docs import fill_in
 from ._library import ops
 
 
+@fill_in
 def sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -20,17 +22,30 @@ def sparse_attention(
     seqused_k: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention of each query on its `indices` [B,Sq,K], which all its heads share.
+    """Attention of each query on its own list of keys, which all of its heads share.
 
-    q [B,Sq,Ha,Da], k [B,Sk,Hkv,Da] and v [B,Sk,Hkv,Dv] give out [B,Sq,Ha,Dv] and lse [B,Ha,Sq],
-    both differentiable. An index is an empty slot if it lies outside [0,Sk), or outside a
-    `key_range` or the `causal` keys where one is given. `sink` [Ha] is one more logit in each
-    head's denominator, and in the lse. `value_dim` takes only so many of v's first channels: for
-    absorbed MLA, passing k as v too lets the backward pass sum both gradients in one place.
+    The time follows `Sq * K`, and the gathered keys are never stored. Both results are
+    differentiable once, in `q`, `k`, `v` and `sink`. If you change either in place, the backward
+    pass runs the forward pass again. The keys' gradients are summed in fp32. On CUDA that uses
+    atomics, unless `torch.use_deterministic_algorithms(True)` is set. On the CPU, indices in
+    ascending order, as top-k gives them, are the fastest.
 
-    With a `block_size`, an index b stands for that many keys from `block_start` + b · block_size.
-    Sequence b has `seqused_k[b]` keys. With a `page_table` [B,P], for inference, k and v are pools
-    [pages, page_size, Hkv, dim], and `cu_seqlens_q` [B+1] may pack their queries in one row.
+    Args:
+        {attention}
+        {indices}
+        {ranges}
+        {blocks}
+        {pages}
+
+    Returns:
+        {attention_results}
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 6, 2, 16)
+        >>> first_key = torch.zeros(1, 6, 1, dtype=torch.int32)
+        >>> out, lse = fulmen.sparse_attention(q, k, v, first_key, scale=0.25)
+        >>> torch.allclose(out[0, 5], v[0, 0])
+        True
     """
     return ops.sparse_attention.default(
         q,
@@ -50,6 +65,7 @@ def sparse_attention(
     )
 
 
+@fill_in
 def attention(
     q: Tensor,
     k: Tensor,
@@ -62,9 +78,27 @@ def attention(
     value_dim: int | None = None,
     seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """sparse_attention over every key that a query sees: its `key_range`, or the `causal` ones.
+    """Dense attention over a range of keys for each query, with its log-sum-exp.
 
-    Time follows the visible pairs, and memory is linear in the length.
+    This is the attention of the warm-up, and its `lse` is the teacher's. In both passes the time
+    follows the visible pairs, and the memory is linear. `q` and `k` have at most 2^30 positions.
+    Unseen positions may hold anything. A value that is not finite makes `out` and `lse` NaN for
+    the queries that see it.
+
+    Args:
+        {attention}
+        {ranges}
+        seqused_k: How many keys each sequence has, `[B]`. `causal` aligns to them.
+
+    Returns:
+        {attention_results}
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 6, 2, 16)
+        >>> documents = fulmen.key_ranges(6, cu_seqlens_q=torch.tensor([0, 4, 6]))
+        >>> out, lse = fulmen.attention(q, k, v, scale=0.25, key_range=documents)
+        >>> torch.allclose(out[0, 4], v[0, 4])  # the second document's first token
+        True
     """
     return ops.attention.default(
         q,
@@ -82,8 +116,26 @@ def attention(
 def merge_attention(
     out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The (out, lse) of one softmax over two disjoint sets of keys, from that of each.
+    """Joins attention over two disjoint sets of keys into one softmax over both.
 
-    A row that is empty in both gives 0, an lse of -inf, and zero gradients.
+    Give a sink to only one of the two. A query that sees no key in either gets 0, an `lse` of
+    -inf, and zero gradients.
+
+    Args:
+        out_a: The first result, `[B, Sq, Ha, Dv]`.
+        lse_a: Its log-sum-exp, `[B, Ha, Sq]`.
+        out_b: The second result.
+        lse_b: Its log-sum-exp.
+
+    Returns:
+        out: The joint result.
+        lse: Its log-sum-exp.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 6, 2, 16)
+        >>> ranges = torch.tensor([[[0, 2]], [[2, 6]], [[0, 6]]])
+        >>> a, b, both = (fulmen.attention(q, k, v, scale=1, key_range=r) for r in ranges)
+        >>> torch.allclose(fulmen.merge_attention(*a, *b)[0], both[0], atol=1e-5)
+        True
     """
     return ops.merge_attention.default(out_a, lse_a, out_b, lse_b)

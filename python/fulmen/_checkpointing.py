@@ -18,6 +18,7 @@ _PRIVATE = {
     "indexer_lse": ["_indexer_lse"],
     "indexer_scores": ["_indexer_scores"],
     "indexer_topk": ["_indexer_topk"],
+    "indexer_topk_with_scores": ["_indexer_topk", "_indexer_scores"],
     "matmul": ["_product"],
     "matmul_all_reduce": ["_matmul_all_reduce"],
     "merge_attention": ["_merge_attention"],
@@ -26,10 +27,23 @@ _PRIVATE = {
 
 
 def ops_to_save(*operators: Callable[..., Any]) -> list[OpOverload]:
-    """What a selective checkpoint policy must name, so that `operators` run only once.
+    """Lists what a selective checkpoint policy must name, so that some operators run only once.
 
-    A policy sees the operators that a public one calls, and never that one. The default is those of
-    nn.SparseAttention: attention, top-k and the loss.
+    A policy sees the private operators that a public one calls, and never the public one.
+
+    Args:
+        *operators: Public operators, such as `fulmen.indexer_topk`. The default is those of
+            `nn.SparseAttention`: attention, top-k and the loss.
+
+    Returns:
+        The operators to give to `create_selective_checkpoint_contexts`.
+
+    Raises:
+        ValueError: If one of them is not an operator of fulmen's.
+
+    Example:
+        >>> len(fulmen.ops_to_save(fulmen.indexer_topk, fulmen.sparse_attention))
+        2
     """
     names = [getattr(op, "__name__", repr(op)).partition(".")[0] for op in operators]
     if unknown := [name for name in names if name not in _PRIVATE]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._docs import fill_in
 from ._groups import replicated_like
 from ._library import ops
 
@@ -27,15 +28,40 @@ def key_ranges(
     position_ids: Tensor | None = None,
     document_ids: Tensor | None = None,
 ) -> Tensor:
-    """The keys start <= s < end that each query sees, as int32 [seqlen_q, 2].
+    """Builds the `key_range` of packed documents, sliding windows and compressed keys.
 
-    In a document of Lq queries and Lk keys (default: Lq // compress_ratio), causal query i sees the
-    first (query_offset + i + 1) // compress_ratio keys, and of those the last `window`.
-    `query_offset`, one value or one per document, defaults to Lk - Lq without compression and to 0
-    with it. Rows outside every document are empty. Nothing here waits for a device.
+    In a document of `Lq` queries and `Lk` keys, causal query `i` sees the first
+    `(query_offset + i + 1) // compress_ratio` keys, and of those the last `window`. A row outside
+    every document sees nothing. The call never waits for a device.
 
-    `position_ids` or `document_ids`, [B,S], give [B,S,2] for a batch of packed rows. A document
-    starts where the position is 0 or falls, or where the number changes. A negative one is padding.
+    Args:
+        seqlen_q: The number of queries.
+        seqlen_k: The number of keys, below 2^31. By default a document has `Lq // compress_ratio`.
+        causal: If false, a query sees its whole document, and there can be no `window`.
+        cu_seqlens_q: Where each document starts and the last one ends, for one packed row. On the
+            CPU, offsets that decrease or pass the length are an error. On a GPU they are clamped,
+            and a decrease is an empty document.
+        cu_seqlens_k: The same for the keys.
+        window: The most keys that a query sees.
+        compress_ratio: How many tokens one key stands for.
+        query_offset: The first query's position, as an int or one for each document. The default is
+            `Lk - Lq` without compression, and else 0. With compression it is required when there
+            are more keys than the queries can have produced, as in decoding.
+        device: The result's device, which by default is that of `cu_seqlens_q`. Inside a CUDA graph
+            the tensors must be there already.
+        position_ids: `[B, S]`, in place of the lengths and offsets. A document starts where the
+            position is 0 or falls. A negative position is padding.
+        document_ids: The same, but a document starts where the number changes.
+
+    Returns:
+        int32 `[seqlen_q, 2]`, or `[B, S, 2]` from ids: each query's first key, and its last plus 1.
+
+    Raises:
+        ValueError: If a size is out of range, or the arguments contradict each other.
+
+    Example:
+        >>> fulmen.key_ranges(5, cu_seqlens_q=torch.tensor([0, 2, 5]), window=2).tolist()
+        [[0, 1], [0, 2], [2, 3], [2, 4], [3, 5]]
     """
     _check_size("seqlen_q", seqlen_q, 0)
     _check_size("seqlen_k", seqlen_k, 0)
@@ -136,6 +162,7 @@ def explicit_ranges(key_range: Tensor | None, q: Tensor, keys: int) -> Tensor:
     return ranges.expand(*q.shape[:2], 2)
 
 
+@fill_in
 def block_keys(
     blocks: Tensor,
     block_size: int,
@@ -145,9 +172,22 @@ def block_keys(
     causal: bool | None = None,
     block_start: Tensor | None = None,
 ) -> Tensor:
-    """The keys of the selected `blocks` [B,Sq,K], as int32 [B,Sq,K·block_size]; -1 where unseen.
+    """Turns selected blocks into their keys.
 
-    Block b is the keys from `block_start` ([Sq] or [B,Sq]; default 0) + b · block_size on.
+    Args:
+        blocks: The selection, int32 or int64 `[B, Sq, K]`.
+        block_size: How many keys a block has. `K * block_size` may exceed the number of keys by at
+            most 65,536.
+        seqlen_k: The number of keys.
+        {ranges}
+        block_start: Where each query's first block begins, `[Sq]` or `[B, Sq]`. The default is 0.
+
+    Returns:
+        int32 `[B, Sq, K * block_size]`, with -1 where a key is unseen.
+
+    Example:
+        >>> fulmen.block_keys(torch.tensor([[[0, 2]]]), 2, 5).tolist()
+        [[[0, 1, 4, -1]]]
     """
     if blocks.dim() != 3 or blocks.dtype not in (torch.int32, torch.int64):
         got = f"{blocks.dtype} {[*blocks.shape]}"

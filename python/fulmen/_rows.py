@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._docs import fill_in
 from ._groups import Stacked, all_reduced, process_group
 from ._indexer import indexer_kl_loss
 from ._ranges import count_nonempty_rows, divided_by_rows, stated_ranges
@@ -63,6 +64,7 @@ def with_summed_gradient(x: Tensor, group: ProcessGroup) -> Tensor:
     return _Keep.apply(x, group.group_name)
 
 
+@fill_in
 def indexer_kl_loss_by_rows(
     q: Tensor,
     k: Tensor,
@@ -79,10 +81,24 @@ def indexer_kl_loss_by_rows(
     attn_k_is_replicated: bool = False,
     **options: Any,
 ) -> Tensor:
-    """indexer_kl_loss under a `head_group`, over ranges of keys, with traffic linear in the length.
+    """`indexer_kl_loss` for a teacher with sharded heads, with traffic linear in the length.
 
-    The ranks hold equal numbers of heads. `attn_k_is_replicated` is for MLA's latent, which they
-    all have. `reduction` is "mean" or "sum".
+    Each rank takes every head for some of the queries. It takes ranges of keys, and no indices.
+
+    Args:
+        {index}
+        attn_q: This rank's heads of the model's queries. The ranks hold equal numbers.
+        attn_k: This rank's heads of its keys.
+        head_group: A process group or a one-dimensional device mesh.
+        attn_lse: The log-sum-exp of this rank's heads.
+        {ranges}
+        reduction: `"mean"` or `"sum"`.
+        row_weight: A weight for each query's loss, `[B, Sq]`.
+        attn_k_is_replicated: Says that every rank has the same `attn_k`, as with MLA's latent.
+        **options: They go to `indexer_kl_loss`, and must include `attn_scale`.
+
+    Returns:
+        The loss, the same on every rank.
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f"fulmen: reduction should be 'mean' or 'sum' here, got {reduction!r}")

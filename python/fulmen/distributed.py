@@ -54,11 +54,22 @@ class _Cut:
 
 
 class ContextParallel:
-    """One sequence's queries and keys, cut over the ranks of `group`.
+    """One sequence's queries and keys, cut over the ranks of a group.
 
-    "contiguous" cuts one piece per rank. "zigzag" cuts two, and gives rank r the r-th from each
-    end, which evens out causal work. The pieces are near equal, unless `query_sizes` or `key_sizes`
-    list their lengths in sequence order. Every rank must make the same calls in the same order.
+    Every rank must make the same calls in the same order. The guide to several devices has an
+    example.
+
+    Args:
+        seqlen_q: The length of the whole sequence.
+        seqlen_k: Its number of keys, if that differs.
+        layout: `"contiguous"` gives each rank one piece. `"zigzag"` gives rank `r` the `r`-th piece
+            from each end, which evens out causal work.
+        group: A process group or a one-dimensional device mesh. The default is every rank.
+        query_sizes: The pieces' lengths in sequence order. By default they are near equal.
+        key_sizes: The same for the keys.
+
+    Raises:
+        ValueError: If the sizes do not add up, or this rank is not in the group.
     """
 
     def __init__(

@@ -65,7 +65,9 @@ def test_a_copy_uses_its_own_weights(clone):
 
 
 def test_lora_trains_on_top_of_them():
-    model = peft.get_peft_model(sparse(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+    model = peft.get_peft_model(
+        sparse(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
+    )
     assert left_to_torch(model) == 2 * 4  # the adapters' own, in fp32
     hf.indexers_of(model).track_loss, ids = False, random_tokens(1, 9)
     model(ids, labels=ids).loss.backward()

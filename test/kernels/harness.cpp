@@ -112,8 +112,12 @@ std::vector<KernelTest::ParamType> every_backend_and_dtype() {
   std::vector<const Kernels*> tables{&cuda::kKernels, &cpu::portable::kKernels};
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) tables.push_back(&cpu::avx2::kKernels);
+#ifndef NO_AVX512
   if (__builtin_cpu_supports("avx512bw")) tables.push_back(&cpu::avx512::kKernels);
+#endif
+#ifndef NO_AVX512_BF16
   if (__builtin_cpu_supports("avx512bf16")) tables.push_back(&cpu::avx512_bf16::kKernels);
+#endif
 #endif
   std::vector<KernelTest::ParamType> all;
   for (const Kernels* table : tables) {

@@ -179,7 +179,8 @@ struct FusedBlock {
         for (int pass = 0; pass < S::kKeys / kRowStep; ++pass) rows[pass] = to.list[row_of(pass)];
         const auto copy = [&](KeyTile tile, const char* from, int64_t stride) {
           copy_rows(tile, [&](int pass) {
-            return Source{from + static_cast<uint32_t>(rows[pass]) * stride, rows[pass] >= 0};
+            return Source{from + static_cast<uint32_t>(larger(rows[pass], 0)) * stride,
+                          rows[pass] >= 0};
           });
         };
         copy(to.k, keys, p.k.leading[1] * sizeof(E));

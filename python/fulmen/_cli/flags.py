@@ -57,9 +57,9 @@ def make_parser() -> Parser:
     for field in dataclasses.fields(IndexerConfig):
         flag, kind = "--" + field.name.replace("_", "-"), field.metadata["kind"]
         if kind is bool:
-            add(flag, action=argparse.BooleanOptionalAction)
+            add(flag, action=argparse.BooleanOptionalAction, help=field.metadata["help"])
         else:
-            add(flag, type=kind, metavar=kind.__name__.upper())
+            add(flag, type=kind, metavar=kind.__name__.upper(), help=field.metadata["help"])
     add("--no-repeats", dest="repeats", action="store_const", const=0, help="as --repeats 0")
 
     evaluate.add_argument("--topk", type=int, nargs="+", help="default: the model's own")

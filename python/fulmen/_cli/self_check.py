@@ -1,7 +1,6 @@
 """`fulmen` alone: says what is installed, and checks a few results against the reference."""
 
 import platform
-from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def run() -> None:
     has_cuda = torch._C._dispatch_has_kernel_for_dispatch_key("fulmen::_product", "CUDA")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     facts = {
-        "fulmen": next((x.version for x in distributions(name="fulmen")), "not installed"),
+        "fulmen": fulmen.__version__,
         "torch": torch.__version__,
         "Python": platform.python_version(),
         "back ends": "cpu, cuda" if has_cuda else "cpu",

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._docs import fill_in
 from .._ranges import INT32_MAX
-from ..nn._config import LARGEST_BLOCK, MOST_KEPT, SelectionConfig, setting
+from ..nn._config import HELP, LARGEST_BLOCK, MOST_KEPT, SelectionConfig, described, setting
 from ..nn._indexer import MOST_CHANNELS, MOST_HEADS, LightningIndexer, check_quantization, quantized
 
 MOST_WIDTH = 65536  # heads times channels
@@ -17,28 +18,134 @@ LONGEST_CONTEXT = 32768  # that the recommended settings aim at
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig(SelectionConfig):
-    """docs/transformers.md explains each setting. Those that are None follow the others."""
+    """The settings of a model's indexers, as one frozen value. Start from `recommended`.
+
+    A setting that is None follows the others, also when you change those later. Each has a flag of
+    `fulmen convert`, such as `--block-size`.
+
+    Args:
+        {settings}
+
+    Raises:
+        ValueError: If a setting is of the wrong type or out of range.
+
+    Example:
+        >>> fulmen.hf.IndexerConfig(num_heads=4, head_dim=64, topk=1024).resolved().keep_last
+        256
+    """
 
     OWNER: ClassVar[str] = "fulmen.hf"
 
     # A `fixed` setting shapes the weights. `v1` is its value in format version 1, if another.
-    num_heads: int = setting(int, within=(1, MOST_HEADS), fixed=True)
-    head_dim: int = setting(int, within=(1, MOST_CHANNELS), fixed=True)
-    block_size: int | None = setting(int, None, (1, LARGEST_BLOCK), v1=1)  # type: ignore[assignment]
-    keep_first: int | None = setting(int, None, (0, MOST_KEPT), v1=0)  # type: ignore[assignment]
-    keep_last: int | None = setting(int, None, (0, MOST_KEPT), v1=0)  # type: ignore[assignment]
-    tail: int | None = setting(int, 0, (0, MOST_KEPT), may_follow=True)  # type: ignore[assignment]
-    rope_dim: int = setting(int, 0, (0, MOST_CHANNELS), fixed=True)
-    rope_base: float = setting(float, 10000.0, (1, 1e15), fixed=True)
-    normalize_input: bool = setting(bool, True, fixed=True, v1=False)
-    share_every: int = setting(int, 1, (1, 4096), fixed=True)
-    distill_shared: bool | None = setting(bool, None, v1=False)
-    quantize: str | None = setting(str, None)
-    hadamard: bool = setting(bool, False)
-    loss_weight: float = setting(float, 1.0, (0, 1e15))
-    loss_skips_last: int | None = setting(int, None, (0, MOST_KEPT), v1=0)
-    position_jump: int = setting(int, LONGEST_CONTEXT, (0, INT32_MAX), v1=0)
-    repeats: int = setting(int, 4, (0, 16), v1=0)
+    num_heads: int = setting(
+        int,
+        within=(1, MOST_HEADS),
+        fixed=True,
+        help="The number of an indexer's heads. Times head_dim, it may not exceed 65,536.",
+    )
+    head_dim: int = setting(
+        int, within=(1, MOST_CHANNELS), fixed=True, help="The channels of an indexer's head."
+    )
+    block_size: int | None = setting(  # type: ignore[assignment]
+        int,
+        None,
+        (1, LARGEST_BLOCK),
+        v1=1,
+        help=HELP["block_size"] + " By default it is 4, or 2 below top-1024, or 1 below top-512.",
+    )
+    keep_first: int | None = setting(  # type: ignore[assignment]
+        int,
+        None,
+        (0, MOST_KEPT),
+        v1=0,
+        help=HELP["keep_first"] + " By default it is 8, or less for a top-k below 64.",
+    )
+    keep_last: int | None = setting(  # type: ignore[assignment]
+        int,
+        None,
+        (0, MOST_KEPT),
+        v1=0,
+        help=HELP["keep_last"] + " By default it is a quarter of the top-k.",
+    )
+    tail: int | None = setting(  # type: ignore[assignment]
+        int,
+        0,
+        (0, MOST_KEPT),
+        may_follow=True,
+        help=HELP["tail"] + " None follows the top-k, and is the default of convert.",
+    )
+    rope_dim: int = setting(
+        int,
+        0,
+        (0, MOST_CHANNELS),
+        fixed=True,
+        help="How many of a head's channels rotate by position. They tell near keys from far "
+        "ones, but only at distances that the warm-up showed.",
+    )
+    rope_base: float = setting(
+        float, 10000.0, (1, 1e15), fixed=True, help="The base of the rotation's frequencies."
+    )
+    normalize_input: bool = setting(
+        bool, True, fixed=True, v1=False, help="Divides an indexer's input by its root mean square."
+    )
+    share_every: int = setting(
+        int,
+        1,
+        (1, 4096),
+        fixed=True,
+        help="One indexer serves so many layers, which reuse its selection. They must have the"
+        " same window.",
+    )
+    distill_shared: bool | None = setting(
+        bool,
+        None,
+        v1=False,
+        help="An indexer learns from every layer that it serves, and not only from its own. By"
+        " default it is on with share_every.",
+    )
+    quantize: str | None = setting(
+        str,
+        None,
+        help="fp8 or fp4 rounds the indexers' queries and keys, as a serving engine does.",
+    )
+    hadamard: bool = setting(
+        bool,
+        False,
+        help="Applies the Hadamard transform to the indexers' queries and keys before any "
+        "rounding.",
+    )
+    loss_weight: float = setting(
+        float,
+        1.0,
+        (0, 1e15),
+        help="The factor of the indexers' loss, where fulmen adds it to the model's.",
+    )
+    loss_skips_last: int | None = setting(
+        int,
+        None,
+        (0, MOST_KEPT),
+        v1=0,
+        help="The loss leaves out so many latest keys, and the keep_first first ones, since "
+        "they are selected anyway. A query then weighs as much as its attention to the "
+        "other keys. A short row loses no more than its last half and its first quarter. "
+        "By default it is 32, within keep_last, and 0 gives the plain loss.",
+    )
+    position_jump: int = setting(
+        int,
+        LONGEST_CONTEXT,
+        (0, INT32_MAX),
+        v1=0,
+        help="In a warm-up on a frozen model, positions jump by up to so many tokens, which "
+        "shows the indexers long distances. 0 turns that off.",
+    )
+    repeats: int = setting(
+        int,
+        4,
+        (0, 16),
+        v1=0,
+        help="In such a warm-up, so many short passages in each 512 tokens appear twice, which"
+        " teaches the indexers to find a distant key. 0 turns that off.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,12 +166,23 @@ class IndexerConfig(SelectionConfig):
         context: int | None = None,
         **changes: Any,
     ) -> "IndexerConfig":
-        """For a model with that transformers config. The top-k defaults to a sixteenth of its
-        context, from 128 to 2048.
+        """The settings that `attach` and `convert` use for a model.
 
-        A `context` says that the warm-up will be `prepare`'s, whose jumps can show every distance
-        that the model takes. Only then is it safe for the indexers to rotate, which lets them tell
-        near keys from far ones. They also get a tail as large as the top-k."""
+        The heads have up to 64 channels, and together take at most an eighth of the width of
+        attention's keys and values for all of its heads.
+
+        Args:
+            model_config: The model's transformers config.
+            topk: The default is a sixteenth of the context, from 128 to 2048.
+            context: The length that you will use the model at. Giving it says that the warm-up will
+                be `prepare`'s on a frozen model, whose jumps show every distance. The indexers then
+                get a tail as large as the top-k. Half of their channels also rotate, over the
+                model's own frequencies, unless it has no rotation or scales it linearly.
+            **changes: Any other settings.
+
+        Returns:
+            The config.
+        """
         heads, hidden_size = (
             size_of(model_config, n) for n in ("num_attention_heads", "hidden_size")
         )
@@ -111,6 +229,7 @@ class IndexerConfig(SelectionConfig):
         }
 
 
+fill_in(IndexerConfig, settings=described(IndexerConfig))
 SETTINGS = tuple(each.name for each in fields(IndexerConfig))
 FIXED = tuple(each.name for each in fields(IndexerConfig) if "fixed" in each.metadata)
 ROTATION = "rotation"  # in a state dict: the bytes of rope_dim and rope_base, as two fp64 values

@@ -30,10 +30,30 @@ def attach(
     stage: str | None = None,
     **changes: Any,
 ) -> Indexers:
-    """Gives each attention layer an indexer, in the "warmup" stage unless `stage` says otherwise.
+    """Gives each attention layer of a transformers model an indexer.
 
-    The keywords change `config`, or else IndexerConfig.recommended. A model with its own indexers
-    keeps them and its top-k, and starts in the "sparse" stage.
+    It changes only this instance. The model keeps its windows, sinks and recurrent layers, and in
+    a vision-language model only the language model gets indexers. New indexers are in fp32 at
+    least. A model that has its own indexers keeps them and its top-k.
+
+    Args:
+        model: A causal model, alone or inside PEFT's wrapper.
+        config: The indexers' settings. The default is `IndexerConfig.recommended`.
+        stage: The stage to start in. The default is `"warmup"` for new indexers, and `"sparse"` for
+            a model's own.
+        **changes: Settings that replace the config's, and `recommended`'s `context`.
+
+    Returns:
+        All of the indexers, as one module.
+
+    Raises:
+        ValueError: If the model has indexers attached already, or is of a type that fulmen refuses.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> indexers = fulmen.hf.attach(model, topk=16)
+        >>> indexers.stage, indexers.topk
+        ('warmup', 16)
     """
     if attached_to(model) is not None:
         raise ValueError("fulmen.hf: the model has indexers already; detach() removes them")
@@ -81,8 +101,20 @@ def _install(outer: nn.Module, indexers: Indexers) -> None:
 
 
 def detach(model: nn.Module) -> None:
-    """Undoes attach(), so that the model runs and saves as the plain one. A model's own indexers
-    stay, with what they have learnt."""
+    """Undoes `attach`, so that the model runs and saves as the plain one.
+
+    A model's own indexers stay, with what they have learnt.
+
+    Args:
+        model: A model with indexers attached.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> indexers = fulmen.hf.attach(model)
+        >>> fulmen.hf.detach(model)
+        >>> any("indexer" in name for name in model.state_dict())
+        False
+    """
     indexers = indexers_of(model)
     inner = indexers.family.model
     for hook in indexers.hooks:
@@ -96,9 +128,27 @@ def detach(model: nn.Module) -> None:
 
 
 def load(model: nn.Module, folder: str | os.PathLike[str]) -> Indexers:
-    """Attaches what Indexers.save() wrote, or loads it into the indexers that are attached.
+    """Attaches the indexers that `Indexers.save` wrote, or loads them into the attached ones.
 
-    The saved settings come with the weights. An error leaves the model as it was.
+    The saved settings come with the weights.
+
+    Args:
+        model: A model of the shape that they were trained on.
+        folder: Where they were saved.
+
+    Returns:
+        The model's indexers.
+
+    Raises:
+        ValueError: If the files are damaged, for another model, or in a newer format. The model is
+            then left as it was.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> fulmen.hf.attach(model, topk=16).save("my-indexers")
+        >>> fulmen.hf.detach(model)
+        >>> fulmen.hf.load(model, "my-indexers").topk
+        16
     """
     return restore(model, *files.read(Path(folder)), source=str(folder))
 

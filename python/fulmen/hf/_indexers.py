@@ -53,12 +53,20 @@ class PerThread:
 
 
 class Indexers(nn.Module):
-    """A model's indexers, from attach() or from_pretrained(). Its parameters are the model's too.
+    """All of a model's indexers, as one module. Its parameters are the model's too.
 
-    `stage` is "dense" (the indexers are idle), "warmup" (dense attention, and the loss over every
-    visible key) or "sparse". Each setting of `config` is an attribute too, and those that leave the
-    weights' form alone may be set between calls. `track_loss` says whether the teacher runs; None
-    follows the gradient mode.
+    Get it from `attach` or `indexers_of`. Each setting of its config is an attribute too, such as
+    `indexers.topk`. You may set those between calls, unless they shape the weights.
+
+    Attributes:
+        stage: `"dense"` leaves the indexers idle. `"warmup"` attends densely, and computes the loss
+            over every visible key. `"sparse"` attends to the selected keys.
+        config: The `IndexerConfig` in effect.
+        layers: The indexers, by layer number.
+        loss: The KL loss of this thread's last call, averaged over layers and real tokens, whatever
+            the labels are.
+        track_loss: Whether the loss is computed. The default, None, follows the gradient mode. It
+            is never computed in the dense stage or while generating.
     """
 
     topk: int
@@ -127,17 +135,35 @@ class Indexers(nn.Module):
         return self.family.is_trained()
 
     def intercept(self, function: Interceptor) -> AbstractContextManager[Any]:
-        """Calls `function` with each indexer's LayerInputs. In the sparse stage, indices that it
-        returns replace the selection."""
+        """Shows each indexer's inputs to a function, inside a `with` block on this thread.
+
+        Args:
+            function: It is called with each layer's `LayerInputs`. In the sparse stage, indices
+                that it returns replace the selection.
+        """
         return self._observing("interceptor", function)
 
     def record(self) -> AbstractContextManager[Selections]:
-        """Collects each layer's selection, over a forward pass or all the steps of a `generate`."""
+        """Collects each layer's selection, inside a `with` block on this thread.
+
+        It needs the sparse stage, and covers a forward pass or all the steps of a `generate`.
+        Record sampling or greedy search, since beam search reorders its sequences.
+
+        Returns:
+            A context manager that gives the `Selections`.
+        """
         return self._observing("recording", Selections())
 
     def replay(self, selections: Selections) -> AbstractContextManager[Selections]:
-        """A forward pass over the recorded tokens uses these selections, whatever the indexers
-        would choose by now."""
+        """Makes forward passes use recorded selections, inside a `with` block on this thread.
+
+        The tokens and their left padding must be the recorded ones, or it is an error. With
+        padding, pass the rollout's `attention_mask`, and the positions that `generate` uses:
+        `position_ids=(mask.cumsum(1) - 1).clamp(min=0)`.
+
+        Args:
+            selections: What `record` collected, or some rows of it.
+        """
         return self._observing("replaying", selections)
 
     @contextmanager
@@ -150,7 +176,13 @@ class Indexers(nn.Module):
             self.thread.observers = outer
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the indexers alone. If that is interrupted, the folder's last save stays whole."""
+        """Writes the indexers alone, under their plain names whatever PEFT has wrapped.
+
+        If the save is interrupted, the folder's last save stays whole.
+
+        Args:
+            folder: Any folder but one that holds a model.
+        """
         if has_model_weights(Path(folder)):
             raise mixed_folder(Path(folder), "saved indexers")
         files.write(Path(folder), self.saved_form(), self.weights_in_effect())
@@ -201,7 +233,22 @@ def attached_to(model: object) -> Indexers | None:
 
 
 def indexers_of(model: nn.Module) -> Indexers:
-    """A model's indexers, through PEFT, DDP and compile wrappers."""
+    """Finds a model's indexers, through the wrappers of PEFT, DDP and `torch.compile`.
+
+    Args:
+        model: A model with indexers attached.
+
+    Returns:
+        Its indexers.
+
+    Raises:
+        ValueError: If it has none.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> fulmen.hf.attach(model) is fulmen.hf.indexers_of(model)
+        True
+    """
     indexers = attached_to(model)
     if indexers is None:
         raise ValueError("fulmen.hf: the model has no indexers attached")

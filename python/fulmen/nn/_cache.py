@@ -20,10 +20,23 @@ def write_tokens(memory: Tensor | None, start: int, tokens: Tensor, room: int) -
 
 
 class SparseCache:
-    """One layer's keys, values and indexer's keys so far. `position` is how many tokens it holds.
+    """One layer's keys, values and indexer's keys, for decoding with `SparseAttention`.
 
-    A step writes in place. A full cache moves once, into half as much room again, which `capacity`
-    tokens of room from the start avoid.
+    A step writes in place, and a full cache grows by half. Under `torch.compile(dynamic=True)`, a
+    prompt and its steps take two graphs while they fit in the capacity.
+
+    Args:
+        capacity: Reserves room for so many tokens at once. It is below 2^31.
+
+    Attributes:
+        position: How many tokens it holds.
+
+    Example:
+        >>> layer = fulmen.nn.SparseAttention(fulmen.nn.LightningIndexer(64, 4, 32), 4)
+        >>> cache, x, q = fulmen.nn.SparseCache(), torch.randn(1, 10, 64), torch.randn(1, 10, 2, 8)
+        >>> result = layer(x, q, q, q, scale=0.35, cache=cache)
+        >>> cache.position
+        10
     """
 
     def __init__(self, capacity: int = 0) -> None:

@@ -1,5 +1,6 @@
 """How a layer selects its keys, as one value that is checked when it is made."""
 
+import textwrap
 from dataclasses import MISSING, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -8,12 +9,36 @@ from .._ranges import INT32_MAX, SPARE_SLOTS
 
 STAGES = ("dense", "warmup", "sparse")
 MOST_KEPT, LARGEST_BLOCK = SPARE_SLOTS // 4, SPARE_SLOTS // 8
+HELP = {
+    "topk": "How many tokens each query selects, the kept ones included. It is rounded up to "
+    "whole blocks.",
+    "keep_first": "So many of a query's first tokens are always selected, rounded up to blocks.",
+    "keep_last": "So many of a query's latest tokens are always selected, rounded up to blocks.",
+    "block_size": "Tokens are selected in blocks of this size, each by its best token. Blocks "
+    "start at a query's first visible key.",
+    "tail": "Up to so many of the keys that were not selected are sampled to stand for the rest, "
+    "which keeps lookups in logs and tables right.",
+}
 
 
 def setting(
-    kind: type, default: object = MISSING, within: tuple[float, float] | None = None, **more: object
+    kind: type,
+    default: object = MISSING,
+    within: tuple[float, float] | None = None,
+    *,
+    help: str,
+    **more: object,
 ) -> Any:
-    return field(default=default, metadata={"kind": kind, "within": within, **more})
+    """`help` serves both the reference and the setting's flag."""
+    if within is not None and kind is int and within[1] < INT32_MAX:
+        help += f" At most {within[1]:,}."
+    return field(default=default, metadata={"kind": kind, "within": within, "help": help, **more})
+
+
+def described(config: "type[SelectionConfig]") -> str:
+    """Its settings, as the lines of a docstring's arguments."""
+    lines = (f"{each.name}: {each.metadata['help']}" for each in fields(config))
+    return "\n" + "\n".join(textwrap.fill(line, 88, subsequent_indent="    ") for line in lines)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +47,11 @@ class SelectionConfig:
 
     OWNER: ClassVar[str] = "SparseAttention"  # in error messages
 
-    topk: int = setting(int, within=(1, INT32_MAX))
-    keep_first: int = setting(int, 0, (0, MOST_KEPT))
-    keep_last: int = setting(int, 0, (0, MOST_KEPT))
-    block_size: int = setting(int, 1, (1, LARGEST_BLOCK))
-    tail: int = setting(int, 0, (0, MOST_KEPT))  # the most of the other keys that are sampled
+    topk: int = setting(int, within=(1, INT32_MAX), help=HELP["topk"])
+    keep_first: int = setting(int, 0, (0, MOST_KEPT), help=HELP["keep_first"])
+    keep_last: int = setting(int, 0, (0, MOST_KEPT), help=HELP["keep_last"])
+    block_size: int = setting(int, 1, (1, LARGEST_BLOCK), help=HELP["block_size"])
+    tail: int = setting(int, 0, (0, MOST_KEPT), help=HELP["tail"])
 
     def __post_init__(self) -> None:
         for each in fields(self):

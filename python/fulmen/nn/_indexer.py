@@ -13,13 +13,34 @@ MOST_CHANNELS, MOST_HEADS = 8192, 1024
 
 
 class LightningIndexer(nn.Module):
-    """Projects hidden states to the (q, k, w) that the indexer's operators take.
+    """Projects a layer's input to the `q`, `k` and `w` that the indexer's operators take.
 
-    The parameters are named as in DeepSeek-V3.2's checkpoints. The first `rope_dim` channels of q
-    and k (default: half) rotate: channel i with i + rope_dim / 2, or neighbours if
-    `rope_interleaved`. With rope_dim=0 none does. After that they take the `hadamard` transform,
-    and are rounded to the format `quantize`, as serving engines do. `normalize_input` divides x by
-    its root mean square first, and `weights_bias` gives w a bias that starts as ones.
+    Its parameters are named as in DeepSeek-V3.2's checkpoints: `wq_b`, `wk`, `k_norm` and
+    `weights_proj`. Where no gradient is wanted and nothing hooks or replaces those, one operator
+    does the whole projection. On the CPU a token then has the same bits alone and in any batch.
+
+    Args:
+        hidden_size: The width of the input.
+        num_heads: The number of heads, at most 1024.
+        head_dim: The channels of a head, at most 8192.
+        q_input_size: The width of a separate input for the queries, such as MLA's query latent.
+        rope_dim: How many of the first channels of `q` and `k` rotate by position. The default is
+            half of them, and 0 turns the rotation off.
+        rope_base: The base of the rotation's frequencies.
+        rope_interleaved: Whether neighbouring channels rotate together. Otherwise channel `i` pairs
+            with `i + rope_dim / 2`.
+        quantize: `"fp8"` or `"fp4"` passes `q` and `k` through `fake_quantize` at the end.
+        hadamard: Multiplies `q` and `k` by the Hadamard matrix times `head_dim ** -0.5` after the
+            rotation, as serving engines do. `head_dim` must be a power of 2.
+        normalize_input: Divides the input by its root mean square first.
+        weights_bias: Gives `w` a bias, which starts as ones.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Example:
+        >>> q, k, w = fulmen.nn.LightningIndexer(64, 4, 32)(torch.randn(1, 10, 64))
+        >>> q.shape, k.shape, w.shape
+        (torch.Size([1, 10, 4, 32]), torch.Size([1, 10, 32]), torch.Size([1, 10, 4]))
     """
 
     def __init__(
@@ -71,6 +92,7 @@ class LightningIndexer(nn.Module):
             nn.init.ones_(self.weights_proj.bias)
 
     def reset_parameters(self) -> None:
+        """Initialises the parameters again."""
         for module in (self.wq_b, self.wk, self.k_norm, self.weights_proj):
             module.reset_parameters()
         if self.weights_proj.bias is not None:
@@ -85,11 +107,23 @@ class LightningIndexer(nn.Module):
         rope: tuple[Tensor, Tensor] | None = None,
         keys_only: bool = False,
     ) -> tuple[Any, Tensor, Any]:
-        """x [B,S,hidden_size] gives q [B,S,H,D], k [B,S,D] and w [B,S,H] (fp32, or fp64).
+        """Projects some tokens. No gradient reaches the inputs.
 
-        No gradient reaches `x` or `q_input`. `positions` is [S] or [B,S]. `rope` is (cos, sin),
-        each [S,n] or [B,S,n], with n = rope_dim / 2, or with each of those angles twice, as
-        transformers gives them. With `keys_only`, q and w are None.
+        Args:
+            x: The layer's input, `[B, S, hidden_size]`.
+            q_input: The queries' own input, `[B, S, q_input_size]`. The default is `x`.
+            positions: `[S]` or `[B, S]`. The default is 0 to `S - 1`, so packed documents and
+                decoding steps must pass their own.
+            rope: `(cos, sin)` in place of `positions`, each `[S, n]` or `[B, S, n]`. They hold
+                `rope_dim / 2` angles, or each of them twice, in halves or as neighbours. Any other
+                table is an error: on a GPU a device-side assertion, and under `vmap` NaN.
+            keys_only: Computes only `k`, and returns None for the other two.
+
+        Returns:
+            q: `[B, S, num_heads, head_dim]`.
+            k: `[B, S, head_dim]`.
+            w: `[B, S, num_heads]`, with the scale `(num_heads * head_dim) ** -0.5`. It is fp32 or
+                fp64, and is never rounded to 16 bits on the way.
         """
         hidden_size = self.wk.in_features
         _check_shape("x", x, x.dim() == 3 and x.shape[2] == hidden_size, f"[B, S, {hidden_size}]")

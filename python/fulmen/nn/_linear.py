@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._docs import fill_in
 from .._groups import Group, name_of, size_of
 from .._library import ops
 from .._matmul import addmm, matmul, matmul_all_reduce
@@ -31,7 +32,15 @@ def _on_tokens(layer: Callable[[Tensor], Tensor], nested: Any) -> Tensor:
 
 
 class Linear(nn.Linear):
-    """torch.nn.Linear, with the same arguments and state dict, on fulmen's products."""
+    """`torch.nn.Linear` on fulmen's products, with the same arguments and state dict.
+
+    It takes nested tensors too, and hands sparse ones to PyTorch.
+
+    Example:
+        >>> layer = fulmen.nn.Linear(8, 4)
+        >>> layer.load_state_dict(torch.nn.Linear(8, 4).state_dict())
+        <All keys matched successfully>
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Tensor):  # and no proxy of torch.fx
@@ -58,11 +67,20 @@ class WideLinear(nn.Linear):
         return addmm(bias, input, weight.T, out_dtype=wide)
 
 
+@fill_in
 class RowParallelLinear(nn.Module):
-    """A linear layer whose input features are sharded over `group`, in any sizes from 0.
+    """A linear layer whose input features are sharded over the ranks of a group.
 
-    `in_features` is this rank's share, and `weight` [out_features, in_features] its columns. Every
-    rank holds the whole bias, and gets the whole output.
+    Every rank holds the whole bias, and gets the whole output. The guide to several devices has an
+    example.
+
+    Args:
+        in_features: This rank's share of the input features. Shares may differ, and may be 0.
+        out_features: The width of the output.
+        bias: Whether there is a bias. It starts as 0, so that the ranks agree.
+        {group}
+        device: The parameters' device.
+        dtype: The parameters' dtype.
     """
 
     def __init__(

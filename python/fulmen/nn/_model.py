@@ -20,7 +20,21 @@ def _layers_of(model: nn.Module, who: str) -> list[SparseAttention]:
 
 
 def set_stage(model: nn.Module, stage: str) -> None:
-    """Sets the stage of every SparseAttention in `model`."""
+    """Sets the stage of every `SparseAttention` in a model.
+
+    Args:
+        model: Any module that holds such layers.
+        stage: `"dense"`, `"warmup"` or `"sparse"`.
+
+    Raises:
+        ValueError: If the model has no such layer, or the stage is unknown.
+
+    Example:
+        >>> layer = fulmen.nn.SparseAttention(fulmen.nn.LightningIndexer(64, 4, 32), 4)
+        >>> fulmen.nn.set_stage(torch.nn.Sequential(layer), "sparse")
+        >>> layer.stage
+        'sparse'
+    """
     for layer in _layers_of(model, "set_stage"):
         layer.stage = stage
 
@@ -45,9 +59,32 @@ class Losses:
 
 @contextmanager
 def collect_losses(model: nn.Module) -> Iterator[Losses]:
-    """Collects the indexers' losses from the forward passes within, whatever the blocks return.
+    """Collects the indexers' losses from the forward passes inside a `with` block.
 
-    `model` is the outermost module, so that DDP and FSDP2 are seen.
+    It works under DDP, FSDP2, checkpointing and `torch.compile`, whatever your blocks return and
+    whether or not the rest of the model is frozen. Call it outside the compiled part. A block that
+    is both compiled and sharded by FSDP2 must return its loss or leave it to this call, because
+    FSDP2 cannot see an attribute that a graph sets.
+
+    A pass under `no_grad` inside the block is left out. If such a pass calls a compiled layer
+    without going through the model, that is an error, because it looks like a reentrant checkpoint.
+
+    A compiled graph gives zeros to the weights that a loss does not reach, and weight decay acts on
+    those. These losses and `result.loss`, read outside the graph, leave such gradients None. If you
+    add up the losses inside the graph, freeze what should not train.
+
+    Args:
+        model: The outermost module, so that DDP and FSDP2 are seen.
+
+    Yields:
+        The losses, to be read after the block. `mean()` and `sum()` are over the layers' calls, and
+            are 0 in the dense stage. `each` and `rows` list each call's loss and its queries.
+
+    Example:
+        >>> layer = fulmen.nn.SparseAttention(fulmen.nn.LightningIndexer(64, 4, 32), 4)
+        >>> with fulmen.nn.collect_losses(layer) as losses:
+        ...     result = layer(torch.randn(1, 10, 64), *torch.randn(3, 1, 10, 2, 8), scale=0.35)
+        >>> losses.mean().backward()
     """
     layers, losses = _layers_of(model, "collect_losses"), Losses()
     kept = [layer._kept or KeptLosses() for layer in layers]

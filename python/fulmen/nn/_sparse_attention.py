@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._docs import fill_in
 from .._groups import Group, name_of
 from .._ranges import count_nonempty_rows
 from ..distributed import ContextParallel
 from ._cache import SparseCache
 from ._candidates import Candidates, Mask
 from ._compiled_gradients import when_compiled
-from ._config import SelectionConfig, check_stage
+from ._config import SelectionConfig, check_stage, described
 from ._data_parallel import show_to_running_fsdp
 from ._kept_losses import KeptLosses
 from ._output import SparseAttentionOutput
@@ -31,19 +32,31 @@ def _setting(name: str) -> Any:
 
 
 class SparseAttention(nn.Module):
-    """Ties an indexer, its selection, attention and the KL loss together.
+    """An attention layer that selects its keys with an indexer, and trains that indexer.
 
-    `stage` may be set at any time:
-      "dense"   attention over every visible key; the indexer is idle
-      "warmup"  the same attention, and the loss over every visible key
-      "sparse"  attention and the loss over the `topk` selected keys
+    The output's gradient never reaches the indexer, and the loss's never reaches the model. The
+    stage and the selection's settings are attributes that you may set between calls. The state
+    dict holds them in `_extra_state`, as 256 bytes of JSON in a uint8 tensor.
 
-    `topk`, `keep_first` and `keep_last` count tokens, rounded up to whole blocks of `block_size`.
-    Up to `tail` of the other keys are sampled to stand for the rest. The state dict holds these
-    settings, and the stage.
+    Args:
+        indexer: A `LightningIndexer`. A layer that is given another layer's indices may have None,
+            and then has no loss.
+        stage: `"dense"` attends to every visible key, and leaves the indexer idle. `"warmup"` also
+            computes the loss over those keys. `"sparse"` attends to the selected keys, and computes
+            the loss over them.
+        head_group: A process group over which attention's heads are sharded.
+        {settings}
 
-    The output's gradient never reaches the indexer, nor the loss's the model. A layer that takes
-    another's indices needs no indexer. `head_group` shards the attention's heads over its ranks.
+    Raises:
+        ValueError: If a setting is of the wrong type or out of range.
+
+    Example:
+        >>> indexer = fulmen.nn.LightningIndexer(64, 4, 32)
+        >>> layer = fulmen.nn.SparseAttention(indexer, topk=4, stage="sparse")
+        >>> q, k, v = torch.randn(3, 1, 10, 2, 8)
+        >>> result = layer(torch.randn(1, 10, 64), q, k, v, scale=0.35)
+        >>> result.out.shape, result.indices.shape, result.loss.requires_grad
+        (torch.Size([1, 10, 2, 8]), torch.Size([1, 10, 4]), True)
     """
 
     topk, block_size, tail = _setting("topk"), _setting("block_size"), _setting("tail")
@@ -77,6 +90,7 @@ class SparseAttention(nn.Module):
     def stage(self, stage: str) -> None:
         self._stage = check_stage("SparseAttention", stage)
 
+    @fill_in
     def forward(
         self,
         x: Tensor,
@@ -99,13 +113,29 @@ class SparseAttention(nn.Module):
         with_loss: bool = True,
         reduction: str = "mean",
     ) -> SparseAttentionOutput:
-        """x is the layer's input, and with `q_input`, `positions` and `rope` goes to the indexer.
+        """Selects, attends, and computes the indexer's loss.
 
-        q, k, v, `scale`, `sink` and `value_dim` are sparse_attention's. Queries see their
-        `key_range`, of at most `max_keys`, or else the causal keys. `indices` replace the
-        selection, within the `key_range` if there is one. With a `context`, every tensor is this
-        rank's shard, and the loss and the recall are the whole sequence's. With a `cache`, the
-        tensors are the new tokens', and there is no loss.
+        Args:
+            x: The layer's input, `[B, S, hidden_size]`, which goes to the indexer.
+            {attention}
+            key_range: The keys that each query sees, as in the operators. The default is causal.
+                With a cache it counts from the first cached key.
+            indices: Token numbers `[B, Sq, K]` that replace the selection, for a replay or from a
+                layer that shares its indexer. Only a `key_range` masks them.
+            q_input: Goes to the indexer.
+            positions: Go to the indexer. With a cache they default to those after its tokens.
+            rope: Goes to the indexer, in place of `positions`.
+            with_recall: Also measures the share of dense attention that falls on the selected keys.
+                In the sparse stage that costs the logits of dense attention.
+            context: Shards the sequence over several ranks. Every tensor is then this rank's shard,
+                while the loss and the recall are the whole sequence's. It takes no cache.
+            {max_keys}
+            cache: For decoding. The tensors are then the new tokens', and there is no loss.
+            with_loss: If false, no teacher runs. A teacher has the sink in its denominators.
+            reduction: The loss's, as in `indexer_kl_loss`.
+
+        Returns:
+            Attention's result, the selection and the loss.
         """
         stage, new_tokens = self._stage, k.shape[1]
         selects = indices is None and (stage == "sparse" or with_recall)
@@ -252,3 +282,6 @@ def _loss(
         return indexer_loss(index, teacher, candidates, mask, reduction), rows
     total, rows = context.totals(indexer_loss(index, teacher, candidates, mask, "sum"), rows)
     return total / rows.clamp_min(1) if reduction == "mean" else total, rows
+
+
+fill_in(SparseAttention, settings=described(SelectionConfig))

@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import datasets
+import fulmen
 import pytest
 import torch
 import transformers
 from conversions import QUICK, TEXTS, command, refusal, report_in, steps, weights_in  # noqa: F401
 from fulmen import _cli, hf
 from fulmen._cli import flags as command_flags
-from fulmen._cli import self_check
 from fulmen.hf._conversion import folder, stages, verdict
 from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._conversion.picture import draw
@@ -259,9 +259,6 @@ def test_a_missing_extra_is_one_line(command, monkeypatch):
     assert refusal(arguments) == "error: this needs peft: pip install 'fulmen[convert]'"
 
 
-def test_the_command_alone_checks_itself(monkeypatch, capsys):
+def test_the_command_alone_checks_itself():
     printed = subprocess.check_output([sys.executable, "-m", "fulmen"], text=True)
-    assert "self-check, cpu   ok" in printed
-    monkeypatch.setattr(self_check, "distributions", lambda name: [])
-    _cli.main([])
-    assert "not installed" in capsys.readouterr().out
+    assert "self-check, cpu   ok" in printed and printed.split()[1] == fulmen.__version__

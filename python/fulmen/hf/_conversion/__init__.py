@@ -43,9 +43,34 @@ def convert(
 ) -> dict[str, Any] | None:
     """The command `fulmen convert`: warms up indexers, tunes the model if asked, and measures it.
 
-    `model` is a folder or a hub name. `data` and `eval_data` may also be data sets of `datasets`.
-    Other keywords, such as `topk`, are IndexerConfig's. Returns the report, or None after a dry run
-    and on ranks other than 0. The same call resumes in `out`.
+    The guide to converting explains the data and the report. The same call resumes after a kill.
+
+    Args:
+        model: A folder or a hub name.
+        data: A file, a folder, a glob, a hub name, or a data set of `datasets`.
+        out: The folder for the model, its tokenizer, its card and the report.
+        eval_data: The text to measure on. The default is a held-out part of `data`.
+        column: The data's column. The default is `text`, or else a conversation.
+        tokens: The length to train at. The default is 512, or the context if that is shorter.
+        context: The length that you will use the model at. The default is the model's limit, up to
+            32,768.
+        warmup_steps: The steps on the frozen model. A step is one sequence on each device.
+        tune_steps: The steps of self-distillation. The default is 0, or 200 with `lora`.
+        lora: Tunes with LoRA of this rank, and merges it at the end.
+        indexer_lr: The warm-up's peak rate. The default is 4e-3, or 1e-4 for trained indexers. The
+            tuning takes a tenth of it.
+        eval_sequences: The most sequences to measure on, at each length.
+        dtype: The model's, as in transformers' `from_pretrained`.
+        revision: The same.
+        trust_remote_code: The same.
+        fsdp: Under torchrun, shards the model with FSDP2.
+        dry_run: Prints the summary, times three steps of each stage, and writes nothing.
+        training_arguments: Go to transformers' `TrainingArguments`, such as `seed`.
+        **indexer_settings: Any of `IndexerConfig`'s, such as `topk`. If the top-k is over a quarter
+            of `tokens`, the training and the figures at that length use an eighth of `tokens`.
+
+    Returns:
+        The report. It is None after a dry run, and on ranks other than 0.
     """
     require_extra()
     from .options import Options

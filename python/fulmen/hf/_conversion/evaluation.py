@@ -27,9 +27,7 @@ def run(options: SharedOptions, topks: Sequence[int], out: Path | None) -> list[
     with one_line(f"cannot use {options.model}"):
         tokenizer = open_tokenizer(options)
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        # As in a conversion, since most CPUs are slow in 16 bits.
-        dtype = torch.float32 if (options.dtype, device) == ("auto", "cpu") else options.dtype
-        model = from_pretrained(options.model, dtype=dtype, **hub_options(options))
+        model = from_pretrained(options.model, dtype=options.dtype, **hub_options(options))
         indexers = indexers_of(model.to(device))
         found = optional_file(options.model, CONVERSION, {"revision": options.revision})
         converted = record.flat(found and folder.read_json(Path(found)))

@@ -84,7 +84,7 @@ def _train(plan: Plan, settings: dict[str, Any]) -> dict[str, Any]:
 def _finish(plan: Plan, from_training: dict[str, Any]) -> None:
     options, is_writer = plan.options, plan.engine.should_save
     plan.indexers.stage = "sparse"
-    saving.round_to(plan.model, plan.dtypes)
+    saving.cast_to(plan.model, plan.dtypes)
     with one_line("cannot measure the model"):
         results = report.measure(
             plan.model.eval(),

@@ -28,11 +28,18 @@ def round_to(model: Any, dtypes: Dtypes) -> None:
             t.copy_(t.to(dtypes[name]))
 
 
+def cast_to(model: Any, dtypes: Dtypes) -> None:
+    """So that the report also times the model as it will open. FSDP2 holds its shards' dtypes."""
+    if is_sharded(model):
+        return round_to(model, dtypes)
+    for name, t in model.state_dict(keep_vars=True).items():
+        t.data = t.data.to(dtypes.get(name, t.dtype))
+    return None
+
+
 def save(model: Any, dtypes: Dtypes, folder: Path, is_writer: bool) -> None:
     if is_sharded(model):
         return _save_sharded(model, dtypes, folder, is_writer)
-    for name, t in model.state_dict(keep_vars=True).items():
-        t.data = t.data.to(dtypes.get(name, t.dtype))
     return model.save_pretrained(folder)
 
 

@@ -30,11 +30,26 @@ def evaluate(
     lengths: Sequence[int] | None = None,
     tokenizer: Any = None,
 ) -> dict[str, Any]:
-    """The report of `fulmen convert`, or some `parts` of it; "recall" brings "layers" with it.
+    """Measures a sparse model beside dense attention and a window. The model is left as it was.
 
-    A batch is token ids [B,S], or the model's inputs by name. The part "lengths" joins the batches,
-    and cuts them into prompts of each of the `lengths` (default: the batches' own). It needs the
-    `tokenizer` to hide codes in them. The model is left as it was.
+    Args:
+        model: A model with indexers attached.
+        batches: Token ids `[B, S]`, or the model's inputs by name.
+        parts: Which of `"recall"`, `"perplexity"`, `"retrieval"`, `"speed"` and `"lengths"` to
+            measure. The first also gives `"layers"`.
+        lengths: For the part `"lengths"`, the batches are joined and cut into prompts of each of
+            these lengths. The default is the batches' own.
+        tokenizer: That part needs it for the codes and the lookups.
+
+    Returns:
+        The report, which the guide to converting explains.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> indexers = fulmen.hf.attach(model, topk=8)
+        >>> report = fulmen.hf.evaluate(model, [torch.randint(100, (1, 32))], parts=["perplexity"])
+        >>> sorted(report["perplexity"])
+        ['dense', 'sparse', 'window']
     """
     if not set(parts) <= set(PARTS):
         raise ValueError(f"fulmen.hf: parts should be among {PARTS}, got {parts!r}")

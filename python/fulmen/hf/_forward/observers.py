@@ -25,11 +25,23 @@ class _Operands(NamedTuple):
 
 
 class LayerInputs(_Operands):
-    """What a layer selects from, as fulmen's operators take it. `indexer_topk` also takes `topk`
-    and `topk_options`, and `indexer_kl_loss` takes `loss_options`.
+    """What `Indexers.intercept` shows of one layer, as fulmen's operators take it.
 
-    For new indexers these count single tokens. `selection()` is the layer's own choice in the
-    same unit, which it may make in blocks.
+    For new indexers everything counts single tokens, even if the layer selects blocks.
+
+    Attributes:
+        layer: The layer's number.
+        q: The indexer's queries.
+        k: Its keys.
+        w: Its heads' weights.
+        attn_q: Attention's queries.
+        attn_k: Attention's keys.
+        attn_scale: Attention's scale.
+        key_range: The indexer's keys that each query sees. None is causal.
+        topk: For `indexer_topk`.
+        topk_options: Its other keywords.
+        loss_options: The other keywords of `indexer_kl_loss`.
+        selection: A function that gives the layer's own selection.
     """
 
     topk: int

@@ -34,9 +34,28 @@ LOADER_OPTIONS = ("dtype", "torch_dtype", "quantization_config", "distributed_co
 def from_pretrained(
     folder: str | os.PathLike[str], *, topk: int | None = None, **options: Any
 ) -> Any:
-    """Opens what save_pretrained, a Trainer checkpoint, a PEFT adapter or `fulmen convert` wrote,
-    with its indexers attached. `topk` replaces the saved one, and `base_model` the folder that an
-    adapter names. The other options go to transformers."""
+    """Opens a sparse model with its indexers attached.
+
+    Args:
+        folder: A folder or a hub name, as written by `save_pretrained`, a Trainer, PEFT or
+            `fulmen convert`.
+        topk: Replaces the saved top-k.
+        **options: They go to transformers. For an adapter, `is_trainable` goes to PEFT, and
+            `base_model` is a folder or a loaded model to use in place of the one that it names.
+
+    Returns:
+        The model, which for an adapter is a `PeftModel`.
+
+    Raises:
+        ValueError: If the model was saved without indexers, and has none of its own.
+
+    Example:
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> indexers = fulmen.hf.attach(model, topk=16, stage="sparse")
+        >>> model.save_pretrained("my-model")
+        >>> fulmen.hf.indexers_of(fulmen.hf.from_pretrained("my-model", topk=32)).topk
+        32
+    """
     result = open_model(os.fspath(folder), **options)
     model = result[0] if isinstance(result, tuple) else result
     if attached_to(model) is None:

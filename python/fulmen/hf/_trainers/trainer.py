@@ -26,11 +26,29 @@ TOKEN_MEAN_LOSSES = ("cispo", "dapo", "vespo")  # GRPO's that are means over a s
 def prepare(
     trainer: AnyTrainer, *, indexer_lr: float | None = None, train_indexers: bool = True
 ) -> AnyTrainer:
-    """Makes a Trainer, or TRL's SFT, DPO or GRPO trainer, train its model's indexers.
+    """Makes a trainer train its model's indexers. The guide to transformers has an example.
 
-    They get the learning rate `indexer_lr` (default: the trainer's), are clipped apart from the
-    model, and log `indexer_loss`. A reference model gets a frozen copy of them. With
-    `train_indexers=False` they stay frozen, and no teacher runs.
+    The indexers' loss is added to the trainer's, and under accumulation is scaled as the model's
+    own is. It is logged as `indexer_loss` and `eval_indexer_loss`. The logged `loss` stays the
+    model's, unless only the indexers train. They train in fp32 and in full, with no LoRA adapters
+    of their own, and are clipped apart from the model. A reference model gets the indexers as they
+    were at the start, under LoRA too.
+
+    If the model is frozen, its output layer is skipped. In the warm-up stage its inputs are then
+    changed too: three documents of four jump by up to `position_jump` positions, and each 512
+    tokens repeat `repeats` passages of 24.
+
+    Args:
+        trainer: A `Trainer`, or TRL's `SFTTrainer`, `DPOTrainer` or `GRPOTrainer`.
+        indexer_lr: The indexers' learning rate. The default is the trainer's.
+        train_indexers: If false, they stay frozen and their loss is not computed.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        ValueError: For DeepSpeed, `DataParallel`, context parallelism or `model_init`, and for FSDP
+            or tensor parallelism that the trainer would set up itself.
     """
     engine: Any = trainer
     indexers = indexers_of(engine.model)
