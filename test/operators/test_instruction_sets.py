@@ -20,6 +20,7 @@ SETTINGS = {
 LESSER = list(SETTINGS)[: list(SETTINGS).index(torch.ops.fulmen._instruction_set())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LESSER)
 def test_kernels_on(name):
     script = (
