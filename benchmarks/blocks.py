@@ -1,5 +1,7 @@
 """A converted model's shapes: few heads on a key head, a narrow indexer, blocks and pages."""
 
+from functools import partial
+
 import fulmen
 import torch
 from indexer import share_of_mm
@@ -49,6 +51,17 @@ def attention(report: Report) -> None:
         report.add(label, share_of_mm(pairs * 2 * index[0][0, 0].numel(), seconds), at_least=goal)
 
 
+def long_rows(report: Report) -> None:
+    report.begin("Top-2048 in blocks of 4, for the last 1024 of 131,072 queries, 4x64 indexer")
+    q, k, w = draw(1024, *INDEXER), draw(131072, INDEXER[1]), draw(1024, INDEXER[0])
+    options: dict = {"block_size": 4, "keep_last": 128}
+    for name, weights in {"positive weights": w.abs(), "weights of either sign": w}.items():
+        job = partial(fulmen.indexer_topk, q, k, weights, 512, **options)
+        seconds = time_in_turn({"fulmen": job, "torch.mm": mm_job(NATIVE)}, rounds=3)
+        label = f"{name} ({seconds['fulmen']:.3g} s): share of torch.mm's rate"
+        report.add(label, share_of_mm(2 * q.numel() * (k.shape[1] - 512), seconds))
+
+
 def select(q: Tensor, k: Tensor, w: Tensor, size: int, **pages: Tensor) -> Tensor:
     options: dict = {"block_size": size, "keep_last": WINDOW // size, **pages}
     return fulmen.indexer_topk(q, k, w, (WINDOW + FAR) // size, **options)
@@ -89,4 +102,4 @@ def decoding(report: Report) -> None:
     )
 
 
-BENCHMARKS = {"blocks": attention, "step": decoding}
+BENCHMARKS = {"blocks": attention, "long-rows": long_rows, "step": decoding}

@@ -30,7 +30,8 @@ def race(
     import transformers  # the other benchmarks run without these
     from llama_cpp_peer import Engine, write
 
-    room, prompts, engines = ids.shape[1] + (ROUNDS + 1) * STEPS + 1, {}, {}
+    room, prompts = ids.shape[1] + (ROUNDS + 1) * STEPS + 1, {}
+    engines: dict[str, Engine] = {}
     with tempfile.TemporaryDirectory() as folder:
         for name in peers:
             form, flash_attention = PEERS[name]
@@ -42,7 +43,7 @@ def race(
             engines[name].read(ids[0].tolist())
             prompts[name] = now() - start
 
-    caches = {"eager": transformers.DynamicCache(config=model.config)}
+    caches: dict[str, Any] = {"eager": transformers.DynamicCache(config=model.config)}
     if "compiled" in goals:
         caches["compiled"] = transformers.StaticCache(model.config, room)
     runs = {}

@@ -55,6 +55,7 @@ def test_the_docstrings_example(name, downloaded):
     assert tried and not failed
 
 
+@pytest.mark.slow
 def test_the_code_for_two_ranks_runs(tmp_path):
     (tmp_path / "page.py").write_text(script_of(FOR_TORCHRUN))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

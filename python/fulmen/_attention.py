@@ -133,7 +133,7 @@ def merge_attention(
 
     Example:
         >>> q, k, v = torch.randn(3, 1, 6, 2, 16)
-        >>> ranges = torch.tensor([[[0, 2]], [[2, 6]], [[0, 6]]])
+        >>> ranges = torch.tensor([[0, 2], [2, 6], [0, 6]])[:, None].expand(3, 6, 2)
         >>> a, b, both = (fulmen.attention(q, k, v, scale=1, key_range=r) for r in ranges)
         >>> torch.allclose(fulmen.merge_attention(*a, *b)[0], both[0], atol=1e-5)
         True

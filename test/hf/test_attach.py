@@ -36,6 +36,7 @@ def test_a_trained_model_is_collected(family, how):
     assert not any(each() is not None for each in alive)
 
 
+@pytest.mark.slow
 def test_other_models_are_not_affected():
     script = """
 import torch, transformers

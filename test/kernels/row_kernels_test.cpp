@@ -54,6 +54,7 @@ TEST_P(Rows, Projection) {
       ProjectionParams p{2, 5, dim + 3, 3, dim, pairs, q.view(), k.view(), w.view(), x.view()};
       p.gain = p.shift = gain.view(), p.bias = bias.view(), p.cos = p.sin = angles.view();
       p.interleaved = dim % 2, p.eps = 1e-6, p.w_scale = 0.5;
+      p.q_out = p.q, p.cache = p.k, p.pages = 2, p.page_size = 5;
       kernels.finish_projection(p);
       return std::vector{q, k, w};
     });

@@ -123,6 +123,7 @@ def test_sequence_parallelism(group):
 @pytest.mark.backends("cpu", "emulated", "cuda")
 @pytest.mark.ranks(3)
 @running()
+@pytest.mark.slow
 def test_rows_that_the_ranks_do_not_divide(group):
     check(batch_of(tokens=2), tp=group)
     check(batch_of(tokens=25), tp=group, dsa_indexer_scoring_relu=False)

@@ -147,6 +147,7 @@ def test_ddp(group, option):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reshard", [False, True])
 @pytest.mark.parametrize("part", ["blocks", "indexers", "root"])
+@pytest.mark.slow
 def test_fsdp(group, reshard, part):
     options = {"mesh": DeviceMesh.from_group(group, "cpu"), "reshard_after_forward": reshard}
     for (stage, frozen), reentrant in itertools.product(CASES, [None, False, True]):
@@ -191,6 +192,7 @@ def test_passes_that_train_nothing_are_left_out():
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("reentrant", [None, True])
 @pytest.mark.parametrize("part", ["model", "wrapper", "blocks"])
+@pytest.mark.slow
 def test_a_compiled_validation_pass_trains_nothing(part, reentrant):
     def gradients(model, call):
         with collect_losses(model) as losses:

@@ -70,6 +70,7 @@ def test_each_stage_trains_its_own_part(alone):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(("flags", "killed_after"), [([], 7), (["--fsdp"], 4)], ids=["ddp", "fsdp"])
+@pytest.mark.slow
 def test_two_ranks_follow_one_process_and_resume(alone, tmp_path, flags, killed_after):
     losses = run(tmp_path, 2, *flags, "--compiler=eager")
     torch.testing.assert_close(losses, alone, rtol=1e-4, atol=2e-5)

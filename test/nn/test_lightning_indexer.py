@@ -40,6 +40,7 @@ def test_against_complex_rotation(interleaved):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.slow
 def test_a_table_may_hold_each_angle_twice_in_either_order(interleaved):
     module, x = LightningIndexer(16, 2, 16, rope_interleaved=interleaved), torch.randn(1, 9, 16)
     angles = torch.arange(9)[:, None] / 10000 ** (torch.arange(4) / 4)

@@ -169,6 +169,7 @@ def test_compiled_steps_write_in_place_and_compile_for_few_lengths():
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_prompt_and_its_steps_take_two_graphs_with_the_cache_in_a_module(dynamic):
     class Decoder(torch.nn.Module):
         def __init__(self):

@@ -150,6 +150,7 @@ def test_recall_where_no_query_has_to_choose_is_no_figure():
 
 
 @pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.slow
 def test_recall_compiles_to_one_graph(stage):
     torch.compiler.reset()
     module, inputs = make(stage), layer_inputs()
@@ -219,6 +220,7 @@ class Model(nn.Module):
         return torch.stack([loss, indexer_loss])
 
 
+@pytest.mark.slow
 def test_training_follows_the_reference_through_both_stages(monkeypatch):
     tokens = (torch.randint(11, (4, 1)) + torch.arange(25) * torch.randint(1, 3, (4, 1))) % 11
 

@@ -36,6 +36,7 @@ def test_inductor_takes_the_small_ones_and_rounds_once(shapes, dtype, is_ours):
     assert any(event.name == "fulmen::_product" for event in run.events()) == is_ours
 
 
+@pytest.mark.slow
 def test_matrices_in_an_aotinductor_package(tmp_path):
     class Model(torch.nn.Module):
         def __init__(self):

@@ -61,6 +61,7 @@ def test_a_bad_limit_is_refused(monkeypatch, setting):
 
 
 @pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.slow
 def test_large_pieces_of_a_long_depth(summed):
     shapes = [(1, 1024, 1024), (2, 1024, 1024)] if summed else [(260, 32_700), (32_700, 260)]
     a, b = (torch.randint(-3, 4, shape).bfloat16() for shape in shapes)

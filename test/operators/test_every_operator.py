@@ -305,6 +305,7 @@ def test_flops_are_counted(sample):
 
 
 @every_sample
+@pytest.mark.slow
 def test_a_thousand_steps_take_no_more_memory(sample):
     def resident_after(steps):
         for _ in range(steps):

@@ -65,7 +65,11 @@ def good_calls():
         fulmen.key_ranges(6, 3, compress_ratio=2, query_offset=1)
         torch.ops.fulmen._block_keys(*listed)
         torch.ops.fulmen._project_tokens(*projection)
-        torch.ops.fulmen._decode_token(*projection, *operands, 0.5, 3, 2, 1, 1, *seen, 2, 1)
+        keys, slots = operands.pop(0), torch.tensor([8, 17])
+        torch.ops.fulmen._project_into_cache(*projection, keys[:, 0], slots)
+        torch.ops.fulmen._decode_token(
+            *projection, keys, slots, *operands, 0.5, 3, 2, 1, 1, *seen, 2, 1
+        )
         torch.ops.fulmen._tail_keys(blocks, listed[3], 2, listed[5], 7, 3, 1)
     return calls
 

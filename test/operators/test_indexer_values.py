@@ -102,6 +102,7 @@ def test_an_indexer_that_equals_its_teacher(dim, scale, dtype, keys, heads, inde
 
 
 @given(problems(), reductions, st.sampled_from(LAYOUTS))
+@pytest.mark.slow
 def test_loss_from_target(problem, reduction, layout):
     (q, k, w), options = problem
     keys = options["indices"].shape[2] if "indices" in options else k.shape[1]
@@ -144,6 +145,7 @@ def test_more_heads_than_fit_one_group():
     assert_as_accurate("indexer_kl_loss", arguments, {"attn_scale": 0.3}, roundings=4)
 
 
+@pytest.mark.slow
 def test_many_blocks_give_the_same_bits_on_any_number_of_threads(backend):
     arguments = [*indexer_inputs(2, 1100, 1200, 3, 8), *teacher_inputs(2, 1100, 1200, 2, 1, 8)]
     options = {"attn_scale": 0.3}
@@ -157,6 +159,7 @@ def test_many_blocks_give_the_same_bits_on_any_number_of_threads(backend):
 
 
 @pytest.mark.backends("cpu", "cuda")  # too large to emulate
+@pytest.mark.slow
 def test_rows_too_long_for_a_whole_band():
     keys = 400_000  # 48 such rows would pass the workspace's limit
     arguments = [*indexer_inputs(1, 50, keys, 1, 2), *teacher_inputs(1, 50, keys, 1, 1, 2)]

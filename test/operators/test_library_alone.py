@@ -85,6 +85,7 @@ def test_the_import_is_light_and_later_imports_get_their_rules():
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="it links the CPU libraries only")
+@pytest.mark.slow
 def test_a_libtorch_program_trains_an_indexer(tmp_path):
     source, libraries = (
         Path(__file__).parents[1] / "libtorch" / "train_indexer.cpp",
@@ -107,6 +108,7 @@ def test_a_libtorch_program_trains_an_indexer(tmp_path):
     assert last < 0.5 * first
 
 
+@pytest.mark.slow
 def test_another_builds_graph_is_not_taken_from_inductors_cache(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "fulmen")
     caching = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1", "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}

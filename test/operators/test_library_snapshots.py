@@ -40,6 +40,7 @@ fulmen::indexer_kl_loss_from_target(Tensor q, Tensor k, Tensor w, Tensor target,
 fulmen::indexer_lse(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True, int block_size=1, Tensor? block_start=None) -> Tensor
 fulmen::indexer_scores(Tensor q, Tensor k, Tensor w, *, Tensor? indices=None, Tensor? key_range=None, bool? causal=None, bool relu=True, int block_size=1, Tensor? block_start=None) -> Tensor
 fulmen::indexer_topk(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0, Tensor? block_start=None, Tensor? page_table=None, Tensor? seqused_k=None, Tensor? cu_seqlens_q=None) -> Tensor
+fulmen::indexer_topk_with_scores(Tensor q, Tensor k, Tensor w, SymInt topk, *, Tensor? key_range=None, bool? causal=None, bool relu=True, SymInt? max_keys=None, int block_size=1, int keep_first=0, int keep_last=0, Tensor? block_start=None) -> (Tensor, Tensor)
 fulmen::matmul(Tensor a, Tensor b, *, ScalarType? out_dtype=None) -> Tensor
 fulmen::matmul_all_reduce(Tensor x1, Tensor x2, *, Tensor? bias=None, Tensor? residual=None, str? group=None, ScalarType? reduce_dtype=None) -> Tensor
 fulmen::merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)
@@ -78,6 +79,7 @@ fulmen.indexer_kl_loss_from_target(q, k, w, target, *, indices=None, key_range=N
 fulmen.indexer_lse(q, k, w, *, indices=None, key_range=None, causal=None, relu=True, block_size=1, block_start=None)
 fulmen.indexer_scores(q, k, w, *, indices=None, key_range=None, causal=None, relu=True, block_size=1, block_start=None)
 fulmen.indexer_topk(q, k, w, topk, *, key_range=None, causal=None, relu=True, max_keys=None, block_size=1, keep_first=0, keep_last=0, block_start=None, page_table=None, seqused_k=None, cu_seqlens_q=None)
+fulmen.indexer_topk_with_scores(q, k, w, topk, *, key_range=None, causal=None, relu=True, max_keys=None, block_size=1, keep_first=0, keep_last=0, block_start=None)
 fulmen.key_ranges(seqlen_q=None, seqlen_k=None, *, causal=True, cu_seqlens_q=None, cu_seqlens_k=None, window=None, compress_ratio=1, query_offset=None, device=None, position_ids=None, document_ids=None)
 fulmen.matmul(a, b, *, out_dtype=None)
 fulmen.matmul_all_reduce(x1, x2, *, bias=None, residual=None, group=None, reduce_dtype=None)
@@ -132,6 +134,7 @@ fulmen.hf.LayerInputs(layer, q, k, w, attn_q, attn_k, attn_scale, key_range)
 fulmen.hf.Selections()
 fulmen.hf.attach(model, config=None, *, stage=None, **changes)
 fulmen.hf.convert(model, data, out, *, eval_data=None, column=None, tokens=None, context=None, warmup_steps=400, tune_steps=None, lora=None, indexer_lr=None, eval_sequences=8, dtype='auto', revision=None, trust_remote_code=False, fsdp=False, dry_run=False, training_arguments=None, **indexer_settings)
+fulmen.hf.cpu_compile_config()
 fulmen.hf.detach(model)
 fulmen.hf.evaluate(model, batches, *, parts=('recall', 'perplexity', 'retrieval', 'speed', 'lengths'), lengths=None, tokenizer=None)
 fulmen.hf.from_pretrained(folder, *, topk=None, **options)

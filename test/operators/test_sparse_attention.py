@@ -222,6 +222,7 @@ def test_a_nan_shows_in_the_rows_that_see_it(argument):
 
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 @pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.slow
 def test_a_key_that_every_query_picks_sums_in_fp32(dtype, deterministic):
     torch.use_deterministic_algorithms(deterministic)
     q, k, v = attention_inputs(1, 2560, 2, 1, 1, 8, 8, dtype)

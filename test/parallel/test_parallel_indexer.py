@@ -33,6 +33,7 @@ def with_own_heads(function, group, arguments, options):
 @pytest.mark.backends("cpu", "emulated", "cuda")
 @pytest.mark.ranks(1, 2, 3, 4)
 @mock.patch.dict(os.environ, FULMEN_CUDA_WORKSPACE_KIB="64")
+@pytest.mark.slow
 def test_heads_sharded_unevenly(group):
     arguments = inputs(70, 75)
     packed = fulmen.key_ranges(70, 75, cu_seqlens_q=torch.tensor([0, 9, 60]))
@@ -69,6 +70,7 @@ def test_a_long_loss_reduces_once_for_each_block_of_rows(group):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.slow
 def test_the_compiler_keeps_the_reductions(group, reduction, checkpointed):
     def loss_twice(*arguments, **options):
         fulmen.indexer_kl_loss(*arguments, **options)

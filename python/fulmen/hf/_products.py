@@ -19,9 +19,10 @@ SLOW_DTYPES: tuple[torch.dtype, ...] = {
 
 
 def plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
-    """Quantised layers have types of their own, and a device_map replaces `forward`."""
-    for _, module in model.named_modules():
-        if type(module) is nn.Linear and "forward" not in vars(module):
+    """Quantised layers have types of their own, and a device_map replaces `forward`. A model's own
+    indexers run as shallow copies, whose forward must not lead back to the original."""
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and "forward" not in vars(module) and ".indexer." not in name:
             yield module
 
 

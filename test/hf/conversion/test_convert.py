@@ -55,6 +55,7 @@ def test_convert_and_evaluate(command, tmp_path, capsys, family, flags):
 @pytest.mark.parametrize(
     "family", ["hy_v4_vl_text", "deepseek_v4", "qwen4_text", "minimax_m3_vl_text"]
 )
+@pytest.mark.slow
 def test_convert_runs_on_each_kind_of_indexer(command, tmp_path, family):
     flags = ["--topk=6", "--tune-steps=2", "--indexer-lr=0.01", "--eval-sequences=1"]
     _cli.main(command(*flags, model=family))
@@ -66,6 +67,7 @@ def test_convert_runs_on_each_kind_of_indexer(command, tmp_path, family):
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora=4"]], ids=["full", "lora"])
+@pytest.mark.slow
 def test_the_tuning_lowers_the_kl_to_the_original(command, tmp_path, flags):
     found = []
     for count in (0, 40):

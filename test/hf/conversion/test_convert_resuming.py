@@ -20,6 +20,7 @@ from tiny_models import save_with_tokenizer, tiny
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora=2"]], ids=["full", "lora"])
+@pytest.mark.slow
 def test_it_resumes_to_the_same_weights(command, tmp_path, monkeypatch, flags):
     """Each try is stopped at a random one of its steps and writes."""
     flags = ["--save_steps=2", "--eval-sequences=1", *flags]
@@ -168,6 +169,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_follow_one(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_with_tokenizer(tiny("llama", tie_word_embeddings=True), tmp_path / "llama")
@@ -180,6 +182,7 @@ def test_two_processes_follow_one(command, tmp_path, monkeypatch):
     assert len([*tmp_path.glob("fsdp/*.safetensors")]) > 2  # gathered one at a time
 
 
+@pytest.mark.slow
 def test_fsdp_with_lora_resumes_after_a_rank_is_killed(command, tmp_path):
     flags = ["--lora=2", "--save_steps=2", "--adam_epsilon=1e-3", "--learning_rate=1e-2"]
     flags += ["--indexer-lr=1e-2", "--eval-sequences=1"]

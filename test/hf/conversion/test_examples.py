@@ -32,6 +32,7 @@ def warm_up(example):
     return lambda *arguments: example("warm_up_indexer.py", *arguments)["recall"]
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, monkeypatch, capsys):
     save_with_tokenizer(tiny("llama"), tmp_path)
     flags = ["--layer=1", "--tokens=64", "--topk=12", "--sequences=30", "--steps=60"]
@@ -44,12 +45,14 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_retrofit(example, tmp_path, capsys):
     report = example("retrofit.py", "gpt2", "--steps", "3", "--tune-steps", "8")["perplexity"]
     assert report["sparse_tuned"] != report["sparse"] and "It continues" in capsys.readouterr().out
     assert (tmp_path / "out" / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_every_parallel_scheme_follows_one_process(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     flags = ["--tokens=101", "--steps=20", f"--out={tmp_path}"]
@@ -61,6 +64,7 @@ def test_every_parallel_scheme_follows_one_process(tmp_path):
         assert curves[scheme] == pytest.approx(curves["single"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_window_shorter_than_the_top_k_has_no_recall(warm_up):
     assert warm_up("mistral", "--steps", "2")["trained"] is None
 

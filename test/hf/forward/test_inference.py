@@ -84,6 +84,7 @@ def test_an_adapter_on_the_latents_expansion_costs_a_step_no_new_identity():
     assert_close(logits, model.merge_and_unload()(ids).logits, **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_recording_outlives_the_buffers_of_a_graph():
     def as_cuda_graph(graph, inputs):
         buffers = []

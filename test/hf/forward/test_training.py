@@ -285,6 +285,7 @@ def test_training_only_the_output_layer_still_needs_the_indexers_optimizer(tmp_p
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_a_schedule_of_their_own_may_end_at_zero(compiled, tmp_path):
     with torch.device("meta"):
         model, indexers = attached("llama", "sparse")
@@ -310,6 +311,7 @@ def test_without_an_optimizer_the_next_pass_says_so():
 
 @pytest.mark.parametrize("excuse", [None, "dense", "track_loss", "trained", "version 1"])
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_training_on_frozen_indexers_that_were_never_trained(excuse, compiled):
     (model, indexers), ids = (
         attached("llama", "dense" if excuse == "dense" else "sparse"),
@@ -383,6 +385,7 @@ def test_without_track_loss_no_teacher_runs(monkeypatch):
         ("glm_moe_dsa", "sparse", "padded"),
     ],
 )
+@pytest.mark.slow
 def test_a_compiled_model_is_one_graph(family, stage, form):
     ids, results = random_tokens(), []
     mask = (torch.arange(20) >= torch.tensor([[0], [6]])).long()

@@ -65,6 +65,7 @@ def opened(tmp_path_factory):
 
 
 @every_folder
+@pytest.mark.slow
 def test_after_importing_fulmen_each_way_gives_the_sparse_model(opened, name):
     _, read, expected = opened
     results = read(f"{name}.user")

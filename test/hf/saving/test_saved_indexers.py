@@ -119,6 +119,7 @@ def test_the_loss_weight_is_saved(tmp_path):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.slow
 def test_ranks_that_save_to_one_folder_leave_a_whole_save(group):
     model, folder = tiny("llama"), [tempfile.mkdtemp() if group.rank() == 0 else None]
     torch.distributed.broadcast_object_list(folder, 0, group)

@@ -12,14 +12,14 @@ from torch import Tensor
 from ... import reference
 from ..._indexer import indexer_kl_loss
 from .._forward.observers import LayerInputs
-from .._indexers import indexers_of
+from .._indexers import Indexers, indexers_of
 from .kinds import Batch, as_candidates, ranges_of, window_keys, without_logits
 
 SAMPLED_QUERIES = 512  # of a sequence
 
 
 @contextmanager
-def _untrained(indexers: Any) -> Iterator[None]:
+def _untrained(indexers: Indexers) -> Iterator[None]:
     weights = {name: t.clone() for name, t in indexers.state_dict().items()}
     try:
         with torch.random.fork_rng():

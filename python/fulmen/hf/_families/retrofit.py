@@ -17,6 +17,7 @@ from ..._format.config import (
 )
 from ...nn._candidates import Candidates
 from ...nn._config import SelectionConfig
+from ...nn._indexer import LightningIndexer
 from ...nn._step import Index
 from .._errors import refusal, refuse_where
 from .._inputs.call import LayerCall
@@ -59,6 +60,7 @@ class Retrofit(Family):
         operands, padding, places = layer.operands, layer.call.padding, None
         ranges, keys = self.visible(layer, layer.mask), operands.k.shape[1]
         if padding.real_keys is not None:
+            assert ranges is not None
             real = padding.real_keys[:, layer.dropped :][:, :keys]
             places, ranges = without_gaps(real.to(operands.k.device), ranges)
             k, v = _gathered(operands.k, places), _gathered(operands.v, places)
@@ -70,7 +72,7 @@ class Retrofit(Family):
             shows_tokens=True,
         )
 
-    def project(self, indexer: Any, layer: LayerCall, keys_only: bool) -> Index:
+    def project(self, indexer: LightningIndexer, layer: LayerCall, keys_only: bool) -> Index:
         call, dtype, x = layer.call, layer.operands.q.dtype, layer.x
         x = x if x.dtype == (own := indexer.k_norm.weight.dtype) else x.to(own)
         rope = call.angles(x) if call.config.rope_dim else None

@@ -111,7 +111,7 @@ def _has_gaps(real: Tensor) -> Tensor:
     return real[:, :1].sum(1) + (real[:, 1:] & ~real[:, :-1]).sum(1) > 1
 
 
-def without_gaps(real: Tensor, ranges: Any) -> tuple[Tensor, Tensor]:
+def without_gaps(real: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
     """The places of the `real` keys first, and the ranges among the keys in that order."""
     before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
     bounds = ranges.clamp(0, real.shape[1])
