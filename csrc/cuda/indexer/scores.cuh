@@ -104,14 +104,14 @@ score_tile_128(const IndexerParams p, const RowBlockOf<E> block) {
     Acc scores[2];
     HeadValues<Accumulators<float, 64, 32>, float> weights(block, block.weights, p.heads,
                                                            corner(0));
-    const int heads = p.heads, sign_queries = block.sign_queries();
-    int loaded = 0;
+    const uint32_t heads = p.heads, sign_queries = block.sign_queries();
+    uint32_t loaded = 0;
     auto stream = stream_of<3>([&](int i) {
       if (loaded++ < heads) Copy::start(stage(i), next_head, p.q.leading[1], rows);
       next_head += p.q.leading[2];
     });
     FULMEN_NO_UNROLL
-    for (int h = 0; h < heads; ++h) {
+    for (uint32_t h = 0; h < heads; ++h) {
       weights.load_next();
       const int i = stream.next();
       FULMEN_UNROLL
@@ -132,7 +132,7 @@ score_tile_128(const IndexerParams p, const RowBlockOf<E> block) {
           });
           if (p.dq) bits |= sign_word(f, products, 0, 2 * n);
         }
-        if (signs[half] != nullptr) *signs[half] = bits, signs[half] += sign_queries;
+        if (signs[half] != nullptr) signs[half][h * sign_queries] = bits;
       }
     }
     corner(0).store(block, scores[0], block.scores);
