@@ -94,18 +94,6 @@ query_gradient(const IndexerParams p, const RowBlockOf<E> block) {
   using GradientCopy = RowCopy<Tile::kBlockThreads, typename Tile::Gradients>;
   using KeyCopy = RowCopy<Tile::kBlockThreads, typename Tile::Keys>;
   gradients += GradientCopy::offset(block.keys), keys += KeyCopy::offset(block.dim);
-  Ring held[GradientCopy::kPasses];
-  FULMEN_UNROLL
-  for (int pass = 0; pass < GradientCopy::kPasses; ++pass) {
-    held[pass] = block.held(entry, first + GradientCopy::row(pass));
-  }
-  // A thread copies the signs of four queries.
-  const int query = thread_index() % 8 * 4, head = thread_index() / 8 % Tile::kHeads;
-  const int word = thread_index() / 8 / Tile::kHeads;
-  const bool has_signs = word < Tile::kWords && first_head + head < p.heads;
-  const uint32_t* signs =
-      block.sign_words(entry, word * 32, p.heads, first_head + head) + first + query;
-  const int64_t signs_per_word = p.heads * block.sign_queries();
 
   Acc g[Tile::kWarpHeads];
   pipeline<Tile::kStages>(
@@ -113,12 +101,19 @@ query_gradient(const IndexerParams p, const RowBlockOf<E> block) {
       [&](int64_t step, int stage) {
         const Tile tile(stage);
         const int64_t key = span.begin + step * Tile::kKeys, column = block.column(key);
-        GradientCopy::start_where(tile.gradients, gradients + column, block.keys,
-                                  [&](int pass) { return held[pass].holds(key); });
+        GradientCopy::start_where(tile.gradients, gradients + column, block.keys, [&](int pass) {
+          return block.held(entry, first + GradientCopy::row(pass)).holds(key);
+        });
         KeyCopy::start(tile.keys, keys + key * block.dim, block.dim,
                        smaller<int64_t>(p.keys - key, Tile::kKeys));
-        if (has_signs) {
-          copy_async(&tile.signs[word][head][query], signs + (column >> 5) * signs_per_word, 16);
+        // A thread copies the signs of four queries.
+        const int query = thread_index() % 8 * 4, head = thread_index() / 8 % Tile::kHeads;
+        const int word = thread_index() / 8 / Tile::kHeads;
+        if (word < Tile::kWords && first_head + head < p.heads) {
+          copy_async(
+              &tile.signs[word][head][query],
+              block.sign_words(entry, key + word * 32, p.heads, first_head + head) + first + query,
+              16);
         }
       },
       [&](int, int stage) {
