@@ -91,19 +91,17 @@ def test_chunks_prefix_hits_preemption_and_mixed_batches(
 
 
 def test_heads_that_reach_the_fused_kernels(saved, tmp_path):
-    """16 bits round differently in each engine, so it compares likelihoods rather than tokens."""
-    model, ids = saved("llama", {"head_dim": 128}, block_size=4, tail=8), PROMPTS[3]
-    asked = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    """16 bits round differently in each engine, so a token may be nearly the best one."""
+    model, prompt = saved("llama", {"head_dim": 128}, block_size=4, tail=8), PROMPTS[3]
     with engine(tmp_path, dtype="float16") as llm:
-        (output,) = llm.generate([{"prompt_token_ids": ids}], asked, use_tqdm=False)
-    pairs = zip(output.prompt_logprobs[1:], ids[1:], strict=True)
-    found, errors = torch.tensor([each[token].logprob for each, token in pairs]), {}
+        (tokens,) = served(llm, [prompt])
+    shortfall = {}
     for stage in ("sparse", "dense"):
         hf.indexers_of(model).stage = stage
         with torch.no_grad():
-            expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
-        errors[stage] = (found - expected[range(len(ids) - 1), ids[1:]]).abs().median()
-    assert errors["sparse"] < errors["dense"] / 10
+            logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW:]
+        shortfall[stage] = (logits.amax(1) - logits[range(NEW), tokens]).sum()
+    assert shortfall["sparse"] < shortfall["dense"] / 10
 
 
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
