@@ -114,9 +114,9 @@ std::tuple<Tensor, Tensor> indexer_topk_with_scores(
     int64_t keep_last, const OptionalTensor& block_start) {
   const Tensor selected = indexer_topk(q, k, w, topk, key_range, causal, relu, max_keys, block_size,
                                        keep_first, keep_last, block_start, {}, {}, {});
-  const bool is_causal = !key_range && causal.value_or(true);
+  if (!key_range) causal = causal.value_or(true);  // which indices alone would not be
   const Tensor scores =
-      indexer_scores(q, k, w, selected, key_range, is_causal, relu, block_size, block_start);
+      indexer_scores(q, k, w, selected, key_range, causal, relu, block_size, block_start);
   if (block_size == 1) return {selected, scores};
   return {selected, scores.unflatten_symint(2, {topk, block_size}).amax(3)};
 }

@@ -95,3 +95,11 @@ def test_attention_over_lists_that_are_much_alike(heads, repeats, dtype):
         "sink": torch.randn(heads[0], dtype=dtype if dtype.itemsize > 2 else None),
     }
     assert_as_accurate("sparse_attention", arguments, options, roundings=1)
+
+
+@pytest.mark.parametrize("block_size", [1, 2])
+def test_the_scores_come_with_a_selection_within_ranges(block_size):
+    q, k, w = (x[:, :9].double() for x in drawn(2, 8))
+    options = {"key_range": fulmen.key_ranges(9, window=5), "block_size": block_size}
+    found = fulmen.indexer_topk_with_scores(q, k, w, 2, **options)
+    assert_close(found, fulmen.reference.indexer_topk_with_scores(q, k, w, 2, **options))
