@@ -54,8 +54,10 @@ def fused_step_for(
     is_step = call.length == 1 and call.has_cache and call.stage == "sparse"
     if not is_step or torch.is_grad_enabled() or padding.real_keys is not None:
         return None
-    # Only a static cache is written in place in a graph, and a mode should see the step's parts.
-    if not call.is_static if torch.compiler.is_compiling() else is_in_torch_dispatch_mode():
+    if torch.compiler.is_compiling():
+        if not call.is_static:  # a graph writes no other cache in place
+            return None
+    elif is_in_torch_dispatch_mode():  # which should see the step's parts
         return None
     keys = call.room if call.is_static else int(call.past) + 1
     candidates = Candidates(selection, keys, padding.key_range, padding.max_keys)
