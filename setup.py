@@ -64,8 +64,6 @@ def extension() -> Extension:
     cxx += ["-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
     cxx += [f"-isystem{path}" for path in cpp_extension.include_paths()]
     cxx += ["-Werror"] if WERROR else []
-    # at::parallel_for is inlined, and is serial unless its caller is compiled with OpenMP too.
-    openmp = ["-fopenmp"] if torch.backends.openmp.is_available() else []
     common = {
         "include_dirs": [str(ROOT)],
         "py_limited_api": True,  # the library never touches Python
@@ -74,9 +72,7 @@ def extension() -> Extension:
     cuda_home = find_cuda_home()
     if cuda_home is None:
         sources = [path for path in files(".cpp") if "cuda" not in Path(path).parts]
-        return cpp_extension.CppExtension(
-            "fulmen._C", sources, extra_compile_args=cxx + openmp, extra_link_args=openmp, **common
-        )
+        return cpp_extension.CppExtension("fulmen._C", sources, extra_compile_args=cxx, **common)
 
     cpp_extension.CUDA_HOME = str(cuda_home)
     present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
@@ -94,8 +90,8 @@ def extension() -> Extension:
     return cpp_extension.CUDAExtension(
         "fulmen._C",
         files(".cpp", ".cu"),
-        extra_compile_args={"cxx": cxx + openmp, "nvcc": nvcc},
-        extra_link_args=openmp + cublas[:1],
+        extra_compile_args={"cxx": cxx, "nvcc": nvcc},
+        extra_link_args=cublas[:1],
         **common,
     )
 

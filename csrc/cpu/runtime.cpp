@@ -4,9 +4,11 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_cpu_dispatch.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <thread>
 
 #ifdef __linux__
@@ -28,6 +30,16 @@ struct Arena {
 
   Arena() {}  // leaves the bytes, and so their pages, untouched
 };
+
+// at::parallel_for is inlined, so under clang it would mix LLVM's OpenMP with PyTorch's GNU one.
+// The C entry point runs PyTorch's own copy. It drops an exception's type, so body must not throw.
+void on_threads(int64_t threads, c10::function_ref<void(int64_t)> body) {
+  const auto call = [](int64_t thread, int64_t, void* context) noexcept {
+    (*static_cast<decltype(body)*>(context))(thread);
+  };
+  TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &body) == AOTI_TORCH_SUCCESS,
+              "fulmen: PyTorch could not run its threads");
+}
 
 }  // namespace
 
@@ -51,7 +63,8 @@ void run_tasks_in_order(int64_t tasks, c10::function_ref<void(int64_t, int)> bod
   }
   std::atomic<int64_t> next{0}, done{0};
   std::atomic<bool> stop{false};
-  at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
+  std::exception_ptr cause;
+  on_threads(threads, [&](int64_t thread) {
     const StopWith stop_with(stop);
     try {
       for (int64_t task = next++; task < tasks; task = next++, ++done) {
@@ -65,10 +78,10 @@ void run_tasks_in_order(int64_t tasks, c10::function_ref<void(int64_t, int)> bod
       }
     } catch (const StopWith::Stopped&) {  // another thread holds the cause
     } catch (...) {
-      stop = true;
-      throw;
+      if (!stop.exchange(true)) cause = std::current_exception();
     }
   });
+  if (cause) std::rethrow_exception(cause);
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {

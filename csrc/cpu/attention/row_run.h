@@ -22,7 +22,7 @@ struct SeenRanges {
   Vec<Integer<T>> begin, end;
 
   FULMEN_INLINE Vec<T> where_seen(Integer<T> key, Vec<T> value, T otherwise) const {
-    return (begin <= key) & (key < end) ? value : splat(otherwise);
+    return ((begin <= key) & (key < end)) ? value : splat(otherwise);
   }
 };
 

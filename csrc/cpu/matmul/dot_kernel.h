@@ -59,8 +59,8 @@ class DotKernel {
     const Matrix<T> left = as_rows(a, m, depth, a_);
     // Many rows repay widening b once.
     if (has_vectors<T>(column) && (b.dtype == kDtypeOf<T> || m <= 3 * kListedRows)) {
-      return with_vectors<T>(column, [&](const auto* data) {
-        add_dots(left, SpacedRows{data, b.column_stride}, m, n, depth, c);
+      return with_vectors<T>(column, [&]<class E>(const E* data) {
+        add_dots(left, SpacedRows<E>{data, b.column_stride}, m, n, depth, c);
       });
     }
     for (int64_t j = 0; j < n; j += kStagedColumns) {

@@ -105,7 +105,7 @@ FULMEN_INLINE V keep_where(uint64_t bits, V v) {
   if constexpr (sizeof(T) == 4) return V(_mm512_maskz_mov_epi32(bits, __m512i(v)));
   if constexpr (sizeof(T) == 8) return V(_mm512_maskz_mov_epi64(bits, __m512i(v)));
 #else
-  const auto lane_bits = 1 << lane_numbers<T>();
+  const auto lane_bits = splat<Integer<T>>(1) << lane_numbers<T>();
   return (lane_bits & static_cast<Integer<T>>(bits)) == lane_bits ? v : V{};
 #endif
 }

@@ -161,11 +161,11 @@ void multiply_registers(const RegisterTiles<Word>& tiles) {
       strip += b.depth_stride;
     }
     // Adding c last keeps long sums blocked, and keeps its load off the critical path.
-    const auto put_all = [&](Sums<T> own) __attribute__((always_inline)) {
+    const auto put_all = [&, last = last_lanes](Sums<T> own) __attribute__((always_inline)) {
       FULMEN_UNROLL
       for (int i = 0; i < Rows * Vectors; ++i) {
         const int r = i / Vectors, v = i % Vectors;
-        Ragged&& v + 1 == Vectors ? own.put(r, PartialVector<T>{v * kWidth, last_lanes}, sums[r][v])
+        Ragged&& v + 1 == Vectors ? own.put(r, PartialVector<T>{v * kWidth, last}, sums[r][v])
                                   : own.put(r, WholeVector<T>{v * kWidth}, sums[r][v]);
       }
     };
