@@ -20,6 +20,7 @@ import transformers
 from fulmen.hf._evaluation import kinds, lengths, lookups
 from generate import ROUNDS, STEPS, Decoding, compare, remove_attention
 from measure import Report, now
+from torch import Tensor
 
 WIKIPEDIA = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
 TUNED_ON = 2  # so many of its first articles served to choose the recipe
@@ -61,22 +62,26 @@ def opened(folder: str, tokens: int, kind: str = "sparse") -> Any:
     return model
 
 
-def losses(folder: str, kind: str, tokens: int, prompts: int) -> dict[str, float]:
-    """The report's, with a prompt for each article."""
+def losses(folder: str, kind: str, tokens: int, prompts: int) -> tuple[dict[str, float], Tensor]:
+    """The report's, with a prompt for each article; and the logits of their prose."""
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
     texts = [ids[:tokens] for ids in tokenizer(articles())["input_ids"] if len(ids) >= tokens]
     if len(texts) < prompts:
         raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
     made = (lengths.make_prompt(texts[i], tokenizer, tokens // 16, i) for i in range(prompts))
     with kinds.attention(model, kind):
-        each = [lengths.run_prompt(model, prompt, model.device)[0] for prompt in made]
-    return {task: fmean(found[task] for found in each) for task in lengths.TASKS}
+        each = [lengths.run_prompt(model, prompt, model.device) for prompt in made]
+    means = {task: fmean(found[task] for found, _ in each) for task in lengths.TASKS}
+    return means, torch.cat([logits for _, logits in each])
 
 
 def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> None:
-    dense, window = (losses(folders[0], kind, tokens, prompts) for kind in ("dense", "window"))
+    dense, original = losses(folders[0], "dense", tokens, prompts)
+    window, _ = losses(folders[0], "window", tokens, prompts)
     for folder in folders:
-        sparse = losses(folder, "sparse", tokens, prompts)
+        sparse, logits = losses(folder, "sparse", tokens, prompts)
+        report.begin(f"{folder}: the next token of the prose")
+        report.add("KL from dense", kinds.divergence(original, logits).item())
         for task in lengths.TASKS:
             report.begin(f"{folder}, {task}: top-{tokens // 16} of {tokens}, {prompts} prompts")
             found = {"dense": dense[task], "window": window[task], "sparse": sparse[task]}
@@ -130,7 +135,7 @@ def speed(report: Report, folder: str, tokens: int) -> None:
             ids, cache = ids[:, -1:], transformers.DynamicCache(config=model.config)
         runs[kind] = Decoding(model, ids, cache)
     report.begin(f"A prompt of {text.shape[1]} tokens, top-{tokens // 16}, fp32")
-    compare(report, seconds, 1.5)
+    compare(report, seconds, 1.35)
 
     runs["stock, static cache"] = with_static_cache(runs["stock"], tokens)
     for run in [*runs.values()] * ROUNDS:
