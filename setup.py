@@ -12,6 +12,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 from glob import glob
 from pathlib import Path
 
@@ -98,8 +99,9 @@ def extension() -> Extension:
 
 class Build(cpp_extension.BuildExtension):
     def build_extensions(self) -> None:
-        # pip would use a new temporary folder each time, and so rebuild everything.
-        self.build_temp = str(ROOT / "build" / f"torch-{torch.__version__}")
+        # pip would use a new temporary folder each time, and so rebuild everything. So would two
+        # environments that shared a folder, as their headers' paths differ.
+        self.build_temp = str(ROOT / "build" / f"torch-{torch.__version__}-{Path(sys.prefix).name}")
         self.force = True  # ninja knows better what is stale, a change of flags included
         super().build_extensions()
 
