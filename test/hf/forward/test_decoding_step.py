@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import fields
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 from fulmen import hf
 from fulmen.hf import _hooks
+from fulmen.nn._config import SelectionConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_close, assert_same_bits, seeds
@@ -80,6 +82,20 @@ def test_it_gives_the_bits_of_its_parts(seed, padding, family, dtype, changes):
     assert fused_calls(profiler.profiler) >= 16 * model.config.num_hidden_layers
     with mock.patch.object(_hooks, "fused_step_for", return_value=None):
         assert_same_bits(found, decode())
+
+
+@pytest.mark.parametrize("setting", [each.name for each in fields(SelectionConfig)])
+def test_it_heeds_every_selection_setting(setting):
+    """Its operator takes them one by one, so a new one could be forgotten."""
+    plain = {"topk": 9, "block_size": 1, "keep_first": 0, "keep_last": 0}
+    ids = random_tokens(1, 30)
+    logits = []
+    for changes in ({}, {setting: 3}):
+        torch.manual_seed(0)
+        model = sparse(**plain | changes)
+        logits.append(in_steps(model, ids, 20))
+    assert_close(logits[1], model(ids).logits, **CLOSE)
+    assert not torch.allclose(logits[0][:, 20:], logits[1][:, 20:], **CLOSE)
 
 
 OTHER_STEPS = {
