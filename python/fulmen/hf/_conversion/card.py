@@ -42,7 +42,7 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 ![The report]({picture})
 
 They are from held-out text, and `{report}` has them all. A window keeps only the first and the
-latest keys. The speeds are those of the machine that made the model.
+latest keys. The speeds are rough: each prompt was timed once, on the machine that made the model.
 
 ## Settings
 

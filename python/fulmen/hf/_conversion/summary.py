@@ -40,8 +40,8 @@ def of_plan(plan: Plan) -> list[tuple[str, str]]:
         lora = f", with LoRA of rank {options.lora}" if options.lora else ""
         lines.append(("tuning", stage(options.tune_steps, plan.tuning) + lora))
     size = sum(p.numel() for p in plan.indexers.parameters())
-    count = len(plan.indexers.layers)
-    lines.append(("indexers", f"{count} of {config.num_heads}×{config.head_dim}, {size:,} weights"))
+    heads = f"{counted(config.num_heads, 'head')} of {config.head_dim} channels"
+    lines.append(("indexers", f"{len(plan.indexers.layers)} with {heads}, {size:,} weights"))
     unit = plan.indexers.family.tokens_per_topk
     topk = f"{config.topk * unit} of {plan.context} tokens"
     if plan.short_config != config:

@@ -1,7 +1,7 @@
 """The sparse step of one token, as one operator for each layer.
 
 Calling the step's parts takes longer than running them. `fused_step_for` says which passes may
-take the operator.
+take the operator, and `FusedStep.run` which of their layers.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Loads weights into attached indexers. The weights bring their own form."""
+"""Loads weights into attached indexers, and watches state dicts. Weights bring their own form."""
 
 import struct
 from dataclasses import asdict, replace
