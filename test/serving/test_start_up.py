@@ -139,5 +139,6 @@ assert "fulmen.hf" not in sys.modules
 
 def test_padding_goes_to_the_page_that_no_request_has():
     pool = torch.zeros(3, 2, 1)
-    Batch(3, 2, torch.tensor([5, 2, -1, 4]), *[None] * 3).write(pool, torch.arange(1.0, 5)[:, None])
+    places = Batch(3, 2, torch.tensor([5, 2, -1, 4]), *[None] * 3).places(page_size=2)
+    pool[places] = torch.arange(1.0, 4)[:, None]
     assert pool.flatten().tolist() == [3, 0, 2, 0, 0, 1]
