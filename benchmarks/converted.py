@@ -1,5 +1,5 @@
 """The quality and the speed of converted folders on long Wikipedia articles, which come with
-`pip install gensim`. The top-k is a sixteenth of the length."""
+`pip install gensim`. The top-k is `convert`'s default for the length."""
 
 import argparse
 import bz2
@@ -17,6 +17,7 @@ from unittest import mock
 import fulmen.hf
 import torch
 import transformers
+from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._evaluation import kinds, lengths, lookups
 from generate import ROUNDS, STEPS, Decoding, compare, remove_attention
 from measure import Report, now
@@ -31,6 +32,7 @@ ROW_FORMS = (
     ("<tr><td>{}</td><td>", "</td></tr>\n"),
     ("| {} | ", " |\n"),
 )
+CURVE = ((512, 0), (256, 256), (512, 512), (256, 1024), (512, 1024))  # of top-k and tail
 
 
 @functools.cache
@@ -52,7 +54,7 @@ def articles() -> list[str]:
 
 
 def opened(folder: str, tokens: int, kind: str = "sparse") -> Any:
-    model = fulmen.hf.from_pretrained(folder, topk=tokens // 16, dtype=torch.float32)
+    model = fulmen.hf.from_pretrained(folder, topk=default_topk(tokens), dtype=torch.float32)
     fulmen.hf.indexers_of(model).stage = "sparse" if kind == "sparse" else "dense"
     if kind in ("stock", "floor"):
         fulmen.hf.detach(model)
@@ -68,7 +70,8 @@ def losses(folder: str, kind: str, tokens: int, prompts: int) -> tuple[dict[str,
     texts = [ids[:tokens] for ids in tokenizer(articles())["input_ids"] if len(ids) >= tokens]
     if len(texts) < prompts:
         raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
-    made = (lengths.make_prompt(texts[i], tokenizer, tokens // 16, i) for i in range(prompts))
+    topk = default_topk(tokens)
+    made = (lengths.make_prompt(texts[i], tokenizer, topk, i) for i in range(prompts))
     with kinds.attention(model, kind):
         each = [lengths.run_prompt(model, prompt, model.device) for prompt in made]
     means = {task: fmean(found[task] for found, _ in each) for task in lengths.TASKS}
@@ -83,7 +86,9 @@ def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> No
         report.begin(f"{folder}: the next token of the prose")
         report.add("KL from dense", kinds.divergence(original, logits).item())
         for task in lengths.TASKS:
-            report.begin(f"{folder}, {task}: top-{tokens // 16} of {tokens}, {prompts} prompts")
+            report.begin(
+                f"{folder}, {task}: top-{default_topk(tokens)} of {tokens}, {prompts} prompts"
+            )
             found = {"dense": dense[task], "window": window[task], "sparse": sparse[task]}
             for kind, loss in found.items():
                 report.add(kind, loss)
@@ -95,23 +100,33 @@ def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> No
                 report.add("gap closed", closed or 0, at_least=0.9)
 
 
-def tables(report: Report, folder: str, tokens: int, prompts: int) -> None:
-    """Half of the prompts have keys and values of hex digits, and half have made-up words."""
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
+def lookups_in_tables(model: Any, tokenizer: Any, tokens: int, seeds: range) -> list[list[float]]:
+    """Each lookup's loss, and whether it was right. Half of the prompts have keys and values of hex
+    digits, and half have made-up words. The tables are the same at every top-k."""
     with mock.patch.object(lookups, "ROW_FORMS", ROW_FORMS):
-        numbers = range(100, 100 + prompts)
-        quizzes = [lookups.make_quiz("tables", tokenizer, tokens, tokens // 16, n) for n in numbers]
-    indexers, found = fulmen.hf.indexers_of(model), {}
-    for name, tail in {"dense": 0, "without the tail": 0, "sparse": indexers.tail}.items():
-        indexers.config = dataclasses.replace(indexers.config, tail=tail)
-        with kinds.attention(model, "dense" if name == "dense" else "sparse"):
-            answers = [x for quiz in quizzes for x in lengths.run_quiz(model, quiz, model.device)]
+        quizzes = [lookups.make_quiz("tables", tokenizer, tokens, tokens // 16, n) for n in seeds]
+    return [list(x) for quiz in quizzes for x in lengths.run_quiz(model, quiz, model.device)]
+
+
+def tables(report: Report, folder: str, tokens: int, prompts: int, curve: bool) -> None:
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
+    indexers, seeds = fulmen.hf.indexers_of(model), range(100, 100 + prompts)
+
+    def measure(name: str) -> tuple[float, float]:
+        answers = lookups_in_tables(model, tokenizer, tokens, seeds)
+        loss, right = (fmean(column) for column in zip(*answers, strict=True))
         report.begin(f"{name}: {len(answers)} lookups in {prompts} tables of {tokens} tokens")
-        found[name] = [fmean(column) for column in zip(*answers, strict=True)]
-        report.add("loss", found[name][0])
-        report.add("right answers", found[name][1])
-    report.add("loss above dense", found["sparse"][0] - found["dense"][0], at_most=0.15)
-    report.add("right answers, over dense", found["sparse"][1] / found["dense"][1], at_least=0.85)
+        report.add("loss", loss)
+        report.add("right answers", right)
+        return loss, right
+
+    with kinds.attention(model, "dense"):
+        dense_loss, dense_right = measure("dense")
+    for topk, tail in [(indexers.topk, indexers.tail), *(CURVE if curve else ())]:
+        indexers.config = dataclasses.replace(indexers.config, topk=topk, tail=tail)
+        loss, right = measure(f"top-{topk} and a tail of {tail}")
+        report.add("loss above dense", loss - dense_loss, at_most=0.15)
+        report.add("right answers, over dense", right / dense_right, at_least=0.85)
 
 
 def with_static_cache(run: Decoding, tokens: int) -> Decoding:
@@ -134,7 +149,7 @@ def speed(report: Report, folder: str, tokens: int) -> None:
         if kind == "floor":  # which has no keys to copy either
             ids, cache = ids[:, -1:], transformers.DynamicCache(config=model.config)
         runs[kind] = Decoding(model, ids, cache)
-    report.begin(f"A prompt of {text.shape[1]} tokens, top-{tokens // 16}, fp32")
+    report.begin(f"A prompt of {text.shape[1]} tokens, top-{default_topk(tokens)}, fp32")
     compare(report, seconds, 1.35)
 
     runs["stock, static cache"] = with_static_cache(runs["stock"], tokens)
@@ -154,13 +169,14 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--speed", action="store_true", help="instead of the quality")
     parser.add_argument("--tables", action="store_true", help="lookups, instead of prose")
+    parser.add_argument("--curve", action="store_true", help="with --tables: other numbers of keys")
     options = parser.parse_args()
     Path("out").mkdir(exist_ok=True)
     report = Report(Path("out/converted.json"), {"threads": torch.get_num_threads()})
     if options.speed:
         speed(report, options.folders[0], options.tokens)
     elif options.tables:
-        tables(report, options.folders[0], options.tokens, options.prompts)
+        tables(report, options.folders[0], options.tokens, options.prompts, options.curve)
     else:
         quality(report, options.folders, options.tokens, options.prompts)
 

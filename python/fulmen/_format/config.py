@@ -16,6 +16,12 @@ FEWEST_BLOCKS = 256  # that a query selects; with fewer it misses the key that i
 LONGEST_CONTEXT = 32768  # that the recommended settings aim at
 
 
+def topk_for(context: int) -> int:
+    """With a tail, a query at the end of the context attends to just under a sixth of its keys.
+    With an eighth it misreads about a quarter of the lookups that dense attention gets right."""
+    return min(max(3 * context // 32, 128), 2048)
+
+
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig(SelectionConfig):
     """The settings of a model's indexers, as one frozen value. Start from `recommended`.
@@ -173,7 +179,7 @@ class IndexerConfig(SelectionConfig):
 
         Args:
             model_config: The model's transformers config.
-            topk: The default is a sixteenth of the context, from 128 to 2048.
+            topk: The default is 3/32 of the context, from 128 to 2048.
             context: The length that you will use the model at. Giving it says that the warm-up will
                 be `prepare`'s on a frozen model, whose jumps show every distance. The indexers then
                 get a tail as large as the top-k. Half of their channels also rotate, over the
@@ -193,7 +199,7 @@ class IndexerConfig(SelectionConfig):
             "head_dim": max(min(width // 2, 64), 1),
         }
         limit = size_of(model_config, "max_position_embeddings") or 0
-        topk = max(min(context or limit, LONGEST_CONTEXT) // 16, 128) if topk is None else topk
+        topk = topk_for(context or limit) if topk is None else topk
         config = cls(**sizes | changes, topk=topk)
         if context is None:
             return config

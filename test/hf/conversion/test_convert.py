@@ -129,7 +129,7 @@ def test_a_long_context_from_python(command, tmp_path, capsys, monkeypatch):
 
 def test_the_default_top_k_suits_the_context():
     contexts = [64, 1024, 4096, 8192, 32768, 131072]
-    assert [default_topk(n) for n in contexts] == [8, 128, 256, 512, 2048, 2048]
+    assert [default_topk(n) for n in contexts] == [8, 128, 384, 768, 2048, 2048]
 
 
 def test_every_setting_has_a_flag():

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from ..._format.config import LONGEST_CONTEXT, IndexerConfig, size_of
+from ..._format.config import LONGEST_CONTEXT, IndexerConfig, size_of, topk_for
 from ..._format.folders import refuse_unfinished
 from .._evaluation import SHORTEST
 from .._indexers import Indexers
@@ -44,8 +44,8 @@ def lengths_for(config: Any, tokens: int | None, context: int | None) -> tuple[i
 
 
 def default_topk(context: int) -> int:
-    """A sixteenth of a long context, and up to an eighth of a short one."""
-    return min(max(context // 16, min(context // 8, 128)), 2048)
+    """A short context too is left something to select from."""
+    return min(topk_for(context), context // 8)
 
 
 def for_short_sequences(indexers: Indexers, tokens: int) -> IndexerConfig:
