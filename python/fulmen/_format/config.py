@@ -17,7 +17,7 @@ LONGEST_CONTEXT = 32768  # that the recommended settings aim at
 
 
 def topk_for(context: int) -> int:
-    """With a tail, a query at the end of the context attends to just under a sixth of its keys.
+    """With a tail, the last query of 8192 tokens attends to just under a sixth of its keys.
     With an eighth it misreads about a quarter of the lookups that dense attention gets right."""
     return min(max(3 * context // 32, 128), 2048)
 
