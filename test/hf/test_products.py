@@ -1,7 +1,9 @@
-"""A sparse model's half-precision linear layers run on fulmen's products."""
+"""A sparse model's linear layers run on fulmen's products, where those are faster."""
 
 import copy
 import pickle
+import platform
+from pathlib import Path
 
 import peft
 import pytest
@@ -11,6 +13,8 @@ from fulmen.hf import _products
 from support import error
 from tiny_models import random_tokens, tiny
 from torch.profiler import profile
+
+SLOW_HERE = _products.SLOW_DTYPES
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +57,22 @@ def test_the_logits_are_as_close_to_fp32_as_the_stock_layers(dtype, monkeypatch)
         monkeypatch.setattr(_products, "SLOW_DTYPES", ())
         stock = model(ids).logits
     assert 0 < error(ours, exact) <= 2 * error(stock, exact)
+
+
+def test_fp32_takes_them_only_where_blas_leaves_avx512_unused(monkeypatch):
+    monkeypatch.setattr(_products, "SLOW_DTYPES", SLOW_HERE)
+    is_amd = platform.machine() == "x86_64" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    is_ours = is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    assert left_to_torch(sparse(torch.float32)) == (0 if is_ours else 15)
+
+
+def test_in_fp32_the_logits_and_gradients_are_the_stock_layers(monkeypatch):
+    model, ids, found = sparse(torch.float32), random_tokens(2, 60), []
+    for dtypes in [(torch.float32,), ()]:
+        monkeypatch.setattr(_products, "SLOW_DTYPES", dtypes)
+        output = model.train()(ids, labels=ids)
+        found.append([output.logits, *torch.autograd.grad(output.loss, list(model.parameters()))])
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

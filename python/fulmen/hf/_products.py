@@ -1,6 +1,7 @@
-"""Runs a model's half-precision linear layers on fulmen's products, where those are faster.
+"""Runs a model's linear layers on fulmen's products, where those are faster.
 
-On an x86 CPU without instructions for the dtype, PyTorch's own take several times as long as fp32.
+On an x86 CPU without instructions for a half dtype, PyTorch's own take several times as long as
+fp32. Its fp32 takes twice as long as ours where its BLAS leaves AVX-512 unused.
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ SLOW_DTYPES: tuple[torch.dtype, ...] = {
     "avx512": (torch.float16, torch.bfloat16),
     "avx512_bf16": (torch.float16,),
 }.get(ops._instruction_set(), ())
+if SLOW_DTYPES and not ops._uses_blas(torch.float32):
+    SLOW_DTYPES += (torch.float32,)
 
 
 def plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
