@@ -78,12 +78,19 @@ struct TailKeyParams : Mask {
     return bits;
   }
 
-  // By a hash, since a fixed place in each run would meet one column of a table's rows.
-  FULMEN_HOST_DEVICE int32_t sample(Span seen, int bits, int64_t run) const {
-    uint32_t hash = (static_cast<uint32_t>(run) + seed * 0x85EBCA6Bu) * 0x9E3779B1u;
+  // A run's key, counted from the range's start, for a uint32_t or a vector of them. It goes by a
+  // hash, since a fixed place in each run would meet one column of a table's rows.
+  template <class Number>
+  FULMEN_HOST_DEVICE void to_place(int bits, Number& run) const {
+    Number hash = (run + seed * 0x85EBCA6Bu) * 0x9E3779B1u;
     hash = (hash ^ hash >> 15) * 0x2C1B3C6Du;
-    const int64_t key = seen.begin + (run << bits) + (int64_t{hash} >> (32 - bits));
-    return static_cast<int32_t>(key < seen.end ? key : -1);
+    run = (run << bits) + (hash >> 1 >> (31 - bits));
+  }
+
+  FULMEN_HOST_DEVICE int32_t sample(Span seen, int bits, int64_t run) const {
+    auto place = static_cast<uint32_t>(run);
+    to_place(bits, place);
+    return static_cast<int32_t>(place < seen.size() ? seen.begin + place : -1);
   }
 
   FULMEN_HOST_DEVICE static float log_of(int bits) { return 0.693147181f * bits; }

@@ -1,7 +1,7 @@
 // key_ranges, block_keys and the tail's keys.
 #pragma once
 
-#include "csrc/cpu/simd/loops.h"
+#include "csrc/cpu/sparse/selection.h"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -63,19 +63,29 @@ inline void block_keys(const BlockKeyParams& p) {
 
 inline void tail_keys(const TailKeyParams& given) {
   const SerialIfSmall serial(4.0 * given.batch * given.queries * (given.size + given.slots));
-  run_tasks_in_runs(given.batch * given.queries, [&](int64_t row, int) {
+  const Scratch<int32_t> room(1, given.slots + kLanes<int32_t>);
+  run_tasks_in_runs(given.batch * given.queries, [&](int64_t row, int thread) {
     const TailKeyParams p = given;  // which the stores cannot alias
-    const KeyList list = p.list(row / p.queries, row % p.queries);
-    const int bits = p.run_bits(list.seen);
+    const int64_t b = row / p.queries, t = row % p.queries;
+    const Span seen = p.visible(b, t);
+    const auto begin = static_cast<uint32_t>(seen.begin), size = static_cast<uint32_t>(seen.size());
+    const int bits = p.run_bits(seen);
     int32_t* to = p.listed + row * p.size;
-    for (int64_t run = 0; run < p.size; ++run) to[run] = p.sample(list.seen, bits, run);
-    for (int64_t i = 0; i * p.block_size < p.slots; ++i) {
-      const Span selected = list.block(i);
-      for (int64_t key = selected.begin; key < selected.end; ++key) {
-        int32_t& slot = to[(key - list.seen.begin) >> bits];
-        slot = slot == key ? -1 : slot;
+    for_each_vector<int32_t>(p.size, [&](auto at) {
+      auto places = Vec<uint32_t>(lane_numbers<int32_t>() + static_cast<int32_t>(at.offset));
+      p.to_place(bits, places);
+      at.store(to, places < size ? Vec<int32_t>(places + begin) : splat(-1));
+    });
+    const Selection selected = Selection::of(p, b, t, room.of(thread), nullptr);
+    for_each_vector<int32_t>(selected.size, [&](auto at) {
+      const Vec<uint32_t> places = Vec<uint32_t>(at.load(selected.keys)) - begin;
+      Vec<uint32_t> sampled = places >> bits;
+      p.to_place(bits, sampled);
+      uint64_t both = bits_above(Vec<float>(at.pad(sampled == places, 0)), 0);
+      for (; both; both &= both - 1) {
+        to[(selected.keys[at.offset + __builtin_ctzll(both)] - begin) >> bits] = -1;
       }
-    }
+    });
     p.log_weight[row] = p.log_of(bits);
   });
 }

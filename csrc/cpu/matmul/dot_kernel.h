@@ -93,7 +93,7 @@ class DotKernel {
   static void add_dots(Matrix<T> a, SpacedRows<E> b, int64_t m, int64_t n, int64_t depth,
                        Sums<T> c) {
     const auto add_columns = [&](Span columns, auto width) __attribute__((always_inline)) {
-      // As in dot_rows, few rows choose their tile once.
+      // A short tile takes no longer than choosing one, so few rows choose once.
       const int64_t step = m <= kListedRows ? columns.size() : width.value;
       for (int64_t begin = columns.begin; begin < columns.end; begin += step) {
         for_each_row_tile(m, [&](int64_t first, auto height) __attribute__((always_inline)) {
@@ -101,7 +101,9 @@ class DotKernel {
             Vec<T, kListedColumns> dots[height.value];
             dot_tile<height.value, width.value>(
                 depth, a.at(first, 0), b, j, first == 0,
-                [&](int r) { return reinterpret_cast<T*>(dots + r); });
+                [&](auto& sums) __attribute__((always_inline)) {
+                  store_four_sums(sums, [&](int r) { return reinterpret_cast<T*>(dots + r); });
+                });
             FULMEN_UNROLL
             for (int r = 0; r < height.value; ++r) {
               Vec<T, kListedColumns> before{};

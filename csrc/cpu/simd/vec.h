@@ -234,32 +234,39 @@ FULMEN_INLINE Lane<V> sum_lanes(V v) {
   return reduce(v, [&](V a, V b) { return a + b; });
 }
 
+// Summing the lanes of many vectors has two parts. The first stays within each four lanes: the
+// result's lanes i, i + 4, ... add up to the sum of v[i]'s.
+FULMEN_INLINE Vec<float> sum_within_fours(const Vec<float> (&v)[4]) {
+  const auto add_pairs = [&](Vec<float> a, Vec<float> b) {
+    return shuffle<EveryOtherOfFour<0>>(a, b) + shuffle<EveryOtherOfFour<1>>(a, b);
+  };
+  return add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3]));
+}
+
+// The second part, of as many such results as a vector has fours. Each gives a four of sums.
+template <int Count = kLanes<float> / 4>
+FULMEN_INLINE Vec<float> sum_across_fours(const Vec<float>* v) {
+  if constexpr (Count == 1) {
+    return v[0];
+  } else {
+    const Vec<float> a = sum_across_fours<Count / 2>(v),
+                     b = sum_across_fours<Count / 2>(v + Count / 2);
+    return shuffle<EveryOtherGroup<0, 4>>(a, b) + shuffle<EveryOtherGroup<1, 4>>(a, b);
+  }
+}
+
 // to(r)[i] = the sum of v[r][i]'s lanes. The rows share the last additions.
 template <int Rows, class To>
 FULMEN_INLINE void store_four_sums(const Vec<float> (&v)[Rows][4], To to) {
   constexpr int kFours = kLanes<float> / 4;
-  const auto add_pairs = [&](Vec<float> a, Vec<float> b) {
-    return shuffle<EveryOtherOfFour<0>>(a, b) + shuffle<EveryOtherOfFour<1>>(a, b);
-  };
   FULMEN_UNROLL
   for (int first = 0; first < Rows; first += kFours) {
     Vec<float> sums[kFours];
     FULMEN_UNROLL
-    for (int r = 0; r < kFours; ++r) {
-      const Vec<float>(&row)[4] = v[std::min(first + r, Rows - 1)];
-      sums[r] = add_pairs(add_pairs(row[0], row[1]), add_pairs(row[2], row[3]));
-    }
-    FULMEN_UNROLL
-    for (int pairs = kFours >> 1; pairs > 0; pairs >>= 1) {
-      FULMEN_UNROLL
-      for (int r = 0; r < pairs; ++r) {
-        const Vec<float> a = sums[2 * r], b = sums[2 * r + 1];
-        sums[r] = shuffle<EveryOtherGroup<0, 4>>(a, b) + shuffle<EveryOtherGroup<1, 4>>(a, b);
-      }
-    }
+    for (int r = 0; r < kFours; ++r) sums[r] = sum_within_fours(v[std::min(first + r, Rows - 1)]);
+    const Vec<float> all = sum_across_fours(sums);
     FULMEN_UNROLL
     for (int r = 0; r < kFours; ++r) {
-      const Vec<float> all = sums[0];
       if (first + r < Rows) {
         store(to(first + r),
               Vec<float, 4>{all[4 * r], all[4 * r + 1], all[4 * r + 2], all[4 * r + 3]});

@@ -47,7 +47,8 @@ struct TileShape {
   TileShape(const Mask& mask, int64_t streams, int64_t heads, int64_t key_bytes,
             double query_bytes) {
     constexpr double kTileBytes = 16 << 20, kEnoughUses = 64, kFewestTiles = 16;
-    constexpr int64_t kChunkBytes = 128 << 10;
+    // A core with AVX-512 has an L2 cache of 1 MiB or more.
+    constexpr int64_t kChunkBytes = (FULMEN_VECTOR_BYTES == 64 ? 512 : 128) << 10;
     if (!mask.indices || heads > kFewHeads) return;
     const double most =
         std::min({kTileBytes / query_bytes, kEnoughUses * mask.keys / (mask.slots + 1),

@@ -96,10 +96,13 @@ struct Selection {
         }
       }
       const int64_t number = numbers[i * listed.indices.stride];
-      if (!listed.seen_blocks.contains(number)) continue;
-      if (block_size == 1) {
+      const bool is_seen = (number >= listed.seen_blocks.begin) & (number < listed.seen_blocks.end);
+      if (block_size == 1) {  // with no branch, since a tail's empty slots are a guess
         if (own.slots) own.slots[own.size] = static_cast<int32_t>(i);
-        own.keys[own.size++] = static_cast<int32_t>(start + number);
+        own.keys[own.size] = static_cast<int32_t>(static_cast<uint64_t>(number) + start);
+        own.size += is_seen;
+      } else if (!is_seen) {
+        continue;
       } else if (!own.slots && block_size <= kLanes<int32_t> && whole.contains(number)) {
         store(own.keys + own.size, lanes + static_cast<uint32_t>(start + number * block_size));
         own.size += block_size;

@@ -70,10 +70,10 @@ FULMEN_INLINE void prefetch_upcoming(const SpacedRows<E>& rows, int64_t i, int64
 }
 
 // One register tile of dot products, of at least one word, for right(i) and the rows after it.
-// to(r) takes the results of left[r], and has room for kListedColumns.
-template <int Rows, int Columns, class Word, class Right, class To>
+// finish(sums) takes a vector for each product, whose lanes add up to it.
+template <int Rows, int Columns, class Word, class Right, class Finish>
 FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64_t i,
-                            bool prefetches, To to) {
+                            bool prefetches, Finish finish) {
   constexpr int kLinesPerStep = kListedColumns * FULMEN_VECTOR_BYTES / 64;
   decltype(right(i)) others[Columns];
   FULMEN_UNROLL
@@ -104,7 +104,31 @@ FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64
   for (int64_t d = rest ? 0 : kLanes<Word>; d < whole; d += kLanes<Word>) {
     add_step(WholeVector<Word>{d}, false);
   }
-  store_four_sums(sums, to);
+  finish(sums);
+}
+
+// Sums across a whole vector are a long chain of instructions, which the next tile would wait
+// behind. So a run of tiles, for at most so many rows of `right`, leaves that part to its end.
+constexpr int64_t kLongRun = 128;
+
+template <int Rows>
+FULMEN_INLINE void dot_run(int64_t count, int64_t words, Matrix<float> left,
+                           NumberedRows<float> right, Matrix<float> out) {
+  Vec<float> parts[Rows][kLongRun / kListedColumns];
+  for (int64_t i = 0; i < count; i += kListedColumns) {
+    dot_tile<Rows, kListedColumns>(words, left, right, i, false,
+                                   [&](auto& sums) __attribute__((always_inline)) {
+                                     FULMEN_UNROLL
+                                     for (int r = 0; r < Rows; ++r)
+                                       parts[r][i / kListedColumns] = sum_within_fours(sums[r]);
+                                   });
+  }
+  for_each_vector<float>(count, [&](auto at) __attribute__((always_inline)) {
+    FULMEN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      at.store(out[r], sum_across_fours(parts[r] + at.offset / kListedColumns));
+    }
+  });
 }
 
 // out[r][i] = left[r] · right(i). `right` and `out` must have room for `count` rounded up to
@@ -117,9 +141,18 @@ void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Rig
   const int64_t step = rows <= kListedRows ? count : kListedColumns;
   for (int64_t begin = 0; begin < count && words > 0; begin += step) {
     for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
+      const Matrix<Word> own = left.at(first, 0);
+      if constexpr (std::is_same_v<Right, NumberedRows<float>>) {
+        if (step >= kLongRun / 2 && step <= kLongRun) {  // the usual width gains as a constant
+          return words == 64 ? dot_run<height.value>(count, 64, own, right, out.at(first, 0))
+                             : dot_run<height.value>(count, words, own, right, out.at(first, 0));
+        }
+      }
       for (int64_t i = begin; i < begin + step; i += kListedColumns) {
-        dot_tile<height.value, kListedColumns>(words, left.at(first, 0), right, i, first == 0,
-                                               [=](int r) { return out[first + r] + i; });
+        dot_tile<height.value, kListedColumns>(
+            words, own, right, i, first == 0, [&](auto& sums) __attribute__((always_inline)) {
+              store_four_sums(sums, [=](int r) { return out[first + r] + i; });
+            });
       }
     });
   }
