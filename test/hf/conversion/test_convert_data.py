@@ -89,6 +89,7 @@ def test_every_format_gives_the_same_documents(tmp_path):
         f"{tmp_path}/*.tsv",
     ):
         assert read(data) == texts, data
+    assert csv.field_size_limit() < 2**20  # which is the process's own
     assert read(next(tmp_path.glob("saved/*.arrow"))) == texts
     (tmp_path / "h.txt").write_text("\n\n".join(TEXTS), "utf-8-sig")
     (tmp_path / "i.txt.gz").write_bytes(gzip.compress("\r\n\r\n".join(TEXTS).encode()))

@@ -9,6 +9,7 @@ import glob
 import json
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -89,8 +90,8 @@ def _rows_in(value: Any) -> list[Any] | None:
 
 def _delimited(path: Path) -> Rows:
     delimiter = "\t" if suffix_of(path) == ".tsv" else ","
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
-    with _open(path, newline="") as file:
+    with _open(path, newline="") as file, ExitStack() as stack:
+        stack.callback(csv.field_size_limit, csv.field_size_limit(LONGEST_FIELD))  # it is global
         reader, line = csv.reader(file, delimiter=delimiter, strict=True), 1
         header: list[str] = []
         try:
