@@ -141,15 +141,15 @@ class IndexerConfig(SelectionConfig):
         LONGEST_CONTEXT,
         (0, INT32_MAX),
         v1=0,
-        help="In a warm-up on a frozen model, positions jump by up to so many tokens, which "
-        "shows the indexers long distances. 0 turns that off.",
+        help="In a warm-up on a frozen model, and in convert's tuning, positions jump by up to so "
+        "many tokens, which shows long distances. 0 turns that off.",
     )
     repeats: int = setting(
         int,
         4,
         (0, 16),
         v1=0,
-        help="In such a warm-up, so many short passages in each 512 tokens appear twice, which"
+        help="In those stages, so many short passages in each 512 tokens appear twice, which"
         " teaches the indexers to find a distant key. 0 turns that off.",
     )
 

@@ -15,6 +15,7 @@ from conversions import QUICK, TEXTS, command, refusal, report_in, steps, weight
 from fulmen import _cli, hf
 from fulmen._cli import flags as command_flags
 from fulmen.hf._conversion import folder, stages, verdict
+from fulmen.hf._conversion.checkpoints import StageTrainer
 from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._conversion.picture import draw
 from fulmen.hf._forward import layer_losses
@@ -80,6 +81,28 @@ def test_the_tuning_lowers_the_kl_to_the_original(command, tmp_path, flags):
             wanted, got = (model(ids).logits.log_softmax(-1) for model in models)
         found.append((wanted.exp() * (wanted - got)).sum(-1).mean())
     assert found[1] < 0.9 * found[0]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_tuning_shows_both_models_the_same_long_distances(command, monkeypatch, is_on):
+    seen, compute_loss = {"original": [], "tuned": []}, StageTrainer.compute_loss
+
+    def watched(trainer, model, *args, **options):
+        def note(module, _, inputs):
+            seen["tuned" if module is model else "original"].append(inputs)
+
+        with (
+            model.register_forward_pre_hook(note, with_kwargs=True),
+            trainer.original.register_forward_pre_hook(note, with_kwargs=True),
+        ):
+            return compute_loss(trainer, model, *args, **options)
+
+    monkeypatch.setattr(StageTrainer, "compute_loss", watched)
+    flags = [] if is_on else ["--no-repeats", "--position-jump=0"]
+    _cli.main(command(*QUICK, "--tune-steps=4", "--tokens=32", *flags))  # half the model's limit
+    torch.testing.assert_close(seen["tuned"], seen["original"])
+    jumps = [x["position_ids"].diff().max() > 1 for x in seen["tuned"] if "position_ids" in x]
+    assert len(seen["tuned"]) == 4 and any(jumps) == is_on
 
 
 def test_by_default_the_model_stays_frozen(command, tmp_path):

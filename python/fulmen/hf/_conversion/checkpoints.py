@@ -10,6 +10,8 @@ import torch
 import transformers
 
 from .._evaluation.kinds import divergence
+from .._indexers import indexers_of
+from .._trainers.long_range import LongRange
 from .folder import write_json
 
 WEIGHTS, SIZES = "trained.safetensors", "sizes.json"
@@ -36,6 +38,12 @@ class StageTrainer(transformers.Trainer):
     original: Any = None  # in the tuning, the frozen model whose predictions are learnt
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
+        # On plain, short text the model would drift in what it does far away.
+        settings = indexers_of(model).settings
+        seed = self.args.seed, self.state.global_step
+        inputs = LongRange(self.original.config, self.processing_class).applied(
+            inputs, settings, seed
+        )
         with torch.no_grad(), self.accelerator.autocast():
             wanted = self.original(**inputs, use_cache=False).logits
         return divergence(wanted, model(**inputs, use_cache=False).logits)

@@ -1,4 +1,4 @@
-"""Shows the teacher at long range in a warm-up on short sequences."""
+"""Shows the teacher at long range in training on short sequences."""
 
 import random
 from itertools import pairwise
