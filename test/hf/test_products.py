@@ -59,11 +59,12 @@ def test_the_logits_are_as_close_to_fp32_as_the_stock_layers(dtype, monkeypatch)
     assert 0 < error(ours, exact) <= 2 * error(stock, exact)
 
 
-def test_fp32_takes_them_only_where_blas_leaves_avx512_unused(monkeypatch):
+def test_on_amd_with_avx512_every_dtype_takes_them(monkeypatch):
     monkeypatch.setattr(_products, "SLOW_DTYPES", SLOW_HERE)
     is_amd = platform.machine() == "x86_64" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     is_ours = is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
     assert left_to_torch(sparse(torch.float32)) == (0 if is_ours else 15)
+    assert not is_ours or left_to_torch(sparse(torch.bfloat16)) == 0
 
 
 def test_in_fp32_the_logits_and_gradients_are_the_stock_layers(monkeypatch):

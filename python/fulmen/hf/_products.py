@@ -1,7 +1,8 @@
 """Runs a model's linear layers on fulmen's products, where those are faster.
 
 On an x86 CPU without instructions for a half dtype, PyTorch's own take several times as long as
-fp32. Its fp32 takes twice as long as ours where its BLAS leaves AVX-512 unused.
+fp32. On AMD's CPUs with AVX-512, which its BLAS leaves unused, its fp32 takes twice as long as
+ours, and so does its bf16 in a decoding step.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ SLOW_DTYPES: tuple[torch.dtype, ...] = {
     "avx512_bf16": (torch.float16,),
 }.get(ops._instruction_set(), ())
 if SLOW_DTYPES and not ops._uses_blas(torch.float32):
-    SLOW_DTYPES += (torch.float32,)
+    SLOW_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
