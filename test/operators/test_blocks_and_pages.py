@@ -273,11 +273,26 @@ def test_long_lists_of_whole_blocks(block_size, spacing):
 
 
 @pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "spacing"),
+    [(64, 64, 140), (42, 70, 140), (64, 64, 141), (7, 9, 140), (42, 70, 2048), (512, 64, 2048)],
+)
+def test_keys_that_a_tile_shares(dtype, dim, value_dim, spacing):
+    """In bf16 they are read as pairs of channels, in place if they lie near and in whole pairs.
+    A list of 199 has two long parts, and 512 channels make several chunks."""
+    q, rows = torch.randn(1, 200, 3, dim).to(dtype), torch.randn(1, 900, 1, spacing).to(dtype)
+    k, v = rows[..., :dim], rows[..., 70 : 70 + value_dim]
+    indices = torch.rand(1, 200, 900).topk(199).indices.sort().values
+    assert_as_accurate("sparse_attention", [q, k, v, indices], {"scale": 0.2}, roundings=1)
+
+
+@pytest.mark.backends("cpu")
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("heads", [1, 2, 4, 7])
 def test_tiles_that_sweep_several_chunks(dtype, heads):
-    """256 channels make a chunk of 128 keys, or 64 in fp64."""
-    q, k = teacher_inputs(1, 300, 300, 2 * heads, 2, 256, dtype)
+    """512 channels make a chunk of 64 keys in fp32, or of 256 with AVX-512."""
+    q, k = teacher_inputs(1, 300, 300, 2 * heads, 2, 512, dtype)
     v, index = torch.randn(1, 300, 2, 40).to(dtype), indexer_inputs(1, 300, 300, 2, 8, dtype)
     blocks = torch.rand(1, 300, 100).topk(25).indices.sort().values
     blocks[0, 40], blocks[0, 200, 1] = -1, blocks[0, 200, 0]  # an empty row, and a list that falls

@@ -62,13 +62,19 @@ class SparseAttention {
   // The backward pass needs the visits for its sums over queries.
   TileShape tile_shape() const {
     constexpr int64_t kNearBytes = 2 << 20;
-    const TileShape shape(p_, p_.batch * p_.kv_heads, group_, dim_ * sizeof(T), query_bytes());
-    const auto is_near = [&](const View& x, int64_t dim) {
-      const int64_t step = x.leading[1] * sizeof(T);
-      return is_words<Word>(x.row(), dim) && step <= kNearBytes / std::max<int64_t>(p_.keys, 1);
-    };
+    TileShape shape;
+    bool is_near = true;
+    with_word<T>(p_.q.dtype, [&]<class RowWord>(RowWord) {
+      constexpr int64_t kBytes = sizeof(Element<RowWord>);
+      shape = TileShape(p_, p_.batch * p_.kv_heads, group_, dim_ * kBytes, query_bytes());
+      for (const auto& [x, dim] : {std::pair{&p_.k, p_.dim}, {&p_.v, p_.value_dim}}) {
+        const int64_t step = x->leading[1];
+        is_near &= is_words<RowWord>(x->row(), dim) && step % kPerWord<RowWord> == 0 &&
+                   step * kBytes <= kNearBytes / std::max<int64_t>(p_.keys, 1);
+      }
+    });
     const bool may = shape.queries > 1 && !p_.grad_out && !p_.page_table;
-    return may && is_near(p_.k, p_.dim) && is_near(p_.v, p_.value_dim) ? shape.in_place() : shape;
+    return may && is_near ? shape.in_place() : shape;
   }
 
   // A query that gathers takes as many as leave each thread a task.

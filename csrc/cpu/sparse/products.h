@@ -28,25 +28,8 @@ class SelectedProducts {
 
   // out[query][head][i] = heads[query][head] · table[the query's i-th key]
   void qk(const QueryTile& tile, Heads heads, KeyHead table, SlotValues<T> out, int thread) const {
-    const int64_t count = heads.heads.size(), words = padded_words<Word>(table.dim);
-    const SlotValues<Word> left{{reinterpret_cast<Word*>(per_head_.of(thread)), words}, count};
-    const auto read_heads = [&](int64_t i) {
-      for (int64_t h = 0; h < count; ++h) {
-        if (i + 2 < tile.count) prefetch_row(heads.row(i + 2, h), heads.dim);
-        read_padded(heads.row(i, h), heads.dim, left.of(i)[h]);
-      }
-    };
-    walk<false>(
-        tile, table, thread,
-        [=](const Visit& next) {
-          prefetch(left.of(next.query).data, count * words);
-          prefetch_part(out.of(next.query), count, next);
-        },
-        [=](int64_t i, Span part, auto key) {
-          if (part.begin == 0) read_heads(i);  // so that products hide the wait for the next ones
-          dot_rows<Word>(count, part.size(), words_for<Word>(table.dim), left.of(i), key,
-                         out.of(i).at(0, part.begin));
-        });
+    with_row_word(tile, table, heads.x.dtype,
+                  [&]<class RowWord>(RowWord) { qk_in<RowWord>(tile, heads, table, out, thread); });
   }
 
   // out[query][head] = Σ_i weights[query][head][i] · table[the query's i-th key]
@@ -58,21 +41,22 @@ class SelectedProducts {
     const auto write = [&](int64_t i) {
       for (int64_t h = 0; h < count; ++h) write_row(sums.of(i)[h], out.dim, out.row(i, h));
     };
-    walk<kPerWord<Word> == 2>(
-        tile, table, thread,
-        [=](const Visit& next) {
-          prefetch(sums.of(next.query).data, count * width);
-          prefetch_part(weights.of(next.query), count, next);
-        },
-        [&](int64_t i, Span part, auto key) {
-          if (part.begin == 0) clear(i);
-          const Matrix<Word> own =
-              as_words(weights.of(i).at(0, part.begin), count, part.size(), thread);
-          add_weighted_rows<Word>(
-              count, words_for<Word>(part.size()), [own](int64_t h) { return own[h]; }, 1, key,
-              {0, table.dim}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
-          if (part.end == tile.list(i).size) write(i);
-        });
+    const auto prefetch_visit = [=](const Visit& next) {
+      prefetch(sums.of(next.query).data, count * width);
+      prefetch_part(weights.of(next.query), count, next);
+    };
+    const auto add = [&](int64_t i, Span part, auto key) {
+      if (part.begin == 0) clear(i);
+      const Matrix<Word> own =
+          as_words(weights.of(i).at(0, part.begin), count, part.size(), thread);
+      add_weighted_rows<Word>(
+          count, words_for<Word>(part.size()), [own](int64_t h) { return own[h]; }, 1,
+          as_elements(key), {0, table.dim}, [totals = sums.of(i)](int64_t h) { return totals[h]; });
+      if (part.end == tile.list(i).size) write(i);
+    };
+    with_row_word(tile, table, table.x.dtype, [&]<class RowWord>(RowWord) {
+      walk<kPerWord<Word> == 2, RowWord>(tile, table, thread, prefetch_visit, add);
+    });
     for (int64_t i = 0; i < tile.count; ++i) {
       if (tile.list(i).size == 0) clear(i), write(i);
     }
@@ -81,6 +65,50 @@ class SelectedProducts {
  private:
   // Rows at a multiple of 512 bytes from each other would share a few of the cache's sets.
   static int64_t spaced(int64_t words) { return words + 64 / sizeof(Word); }
+
+  // Calls body with the word that holds a row of the table. The L2 cache's rate bounds a tile that
+  // shares its rows, so with the dot-product instruction those stay in bf16.
+  template <class Body>
+  static void with_row_word(const QueryTile& tile, KeyHead table, Dtype other, Body body) {
+    if constexpr (std::is_same_v<Word, float>) {
+      const bool is_shared = tile.visits || tile.reads_in_place;
+      with_word<T>(is_shared && table.x.dtype == other ? other : Dtype::kAbsent, body);
+    } else {
+      body(Word{});
+    }
+  }
+
+  // A weighted sum runs across the rows, and so widens them as it goes.
+  static auto as_elements(auto rows) { return rows; }
+  static NumberedRows<BFloat16> as_elements(NumberedRows<Bf16Pair> rows) {
+    const auto [words, stride] = rows.matrix;
+    return {{reinterpret_cast<BFloat16*>(words), 2 * stride}, rows.numbers, rows.bits};
+  }
+
+  template <class RowWord>
+  void qk_in(const QueryTile& tile, Heads heads, KeyHead table, SlotValues<T> out,
+             int thread) const {
+    const int64_t count = heads.heads.size(), words = padded_words<RowWord>(table.dim);
+    const SlotValues<RowWord> left{{reinterpret_cast<RowWord*>(per_head_.of(thread)), words},
+                                   count};
+    const auto read_heads = [&](int64_t i) {
+      for (int64_t h = 0; h < count; ++h) {
+        if (i + 2 < tile.count) prefetch_row(heads.row(i + 2, h), heads.dim);
+        read_padded(heads.row(i, h), heads.dim, left.of(i)[h]);
+      }
+    };
+    walk<false, RowWord>(
+        tile, table, thread,
+        [=](const Visit& next) {
+          prefetch(left.of(next.query).data, count * words);
+          prefetch_part(out.of(next.query), count, next);
+        },
+        [=](int64_t i, Span part, auto key) {
+          if (part.begin == 0) read_heads(i);  // so that products hide the wait for the next ones
+          dot_rows<RowWord>(count, part.size(), words_for<RowWord>(table.dim), left.of(i), key,
+                            out.of(i).at(0, part.begin));
+        });
+  }
 
   Matrix<Word> as_words(Matrix<T> weights, int64_t heads, int64_t count, int thread) const {
     if constexpr (kPerWord<Word> == 1) {
@@ -96,27 +124,30 @@ class SelectedProducts {
 
   // Calls body(query, a part of its list, a function to the part's j-th row), in each list's order.
   // A row is a key, or if `Paired` two neighbours in the list.
-  template <bool Paired, class Prefetch, class Body>
+  template <bool Paired, class RowWord, class Prefetch, class Body>
   void walk(const QueryTile& tile, KeyHead table, int thread, Prefetch prefetch_visit,
             Body body) const {
     if constexpr (kPerWord<Word> == 1) {
-      if (tile.visits) return sweep(tile, table, thread, prefetch_visit, body);
-      if (tile.reads_in_place) return read_in_place(tile, table, body);
+      if (tile.visits) return sweep<RowWord>(tile, table, thread, prefetch_visit, body);
+      if (tile.reads_in_place) return read_in_place<RowWord>(tile, table, body);
     }
-    const int64_t together = tile.across_heads ? tile.count : 1;
-    for (int64_t i = 0; i < tile.count; i += together) {
-      if (i % 8 == 7) check_interrupt();
-      gather<Paired>(tile.list(i), table, together, thread,
-                     [&](int64_t head, Span part, auto row) { body(i + head, part, row); });
+    if constexpr (std::is_same_v<RowWord, Word>) {
+      const int64_t together = tile.across_heads ? tile.count : 1;
+      for (int64_t i = 0; i < tile.count; i += together) {
+        if (i % 8 == 7) check_interrupt();
+        gather<Paired>(tile.list(i), table, together, thread,
+                       [&](int64_t head, Span part, auto row) { body(i + head, part, row); });
+      }
     }
   }
 
-  template <class Prefetch, class Body>
+  template <class RowWord, class Prefetch, class Body>
   void sweep(const QueryTile& tile, KeyHead table, int thread, Prefetch prefetch_visit,
              Body body) const {
     const KeyPlaces places = tile.chosen->places;
     const auto source = [&](int64_t key) { return places.row(table.x, key, table.head); };
-    const Matrix<Word> chunk{keys_.of(thread), padded_words<Word>(table.dim)};
+    const Matrix<RowWord> chunk{reinterpret_cast<RowWord*>(keys_.of(thread)),
+                                padded_words<RowWord>(table.dim)};
     const int32_t place_bits = (1 << tile.chunk_bits) - 1;  // also keeps a part's padding inside
     for (const Visit* visit = tile.visits; visit < tile.visits_end;) {
       check_interrupt();
@@ -140,23 +171,24 @@ class SelectedProducts {
     }
   }
 
-  template <class Body>
+  template <class RowWord, class Body>
   void read_in_place(const QueryTile& tile, KeyHead table, Body body) const {
     for (int64_t i = 0; i < tile.count; ++i) {
       if (i % 8 == 7) check_interrupt();
       const Row first = tile.chosen[i].places.row(table.x, 0, table.head);
-      const Matrix<Word> keys{reinterpret_cast<Word*>(first.data), table.x.leading[1]};
+      const Matrix<RowWord> keys{reinterpret_cast<RowWord*>(first.data),
+                                 table.x.leading[1] / kPerWord<RowWord>};
       in_parts(tile, i, {0, tile.chosen[i].size}, keys, INT32_MAX, body);
     }
   }
 
   // Parts keep long sums blocked.
-  template <class Body>
+  template <class RowWord, class Body>
   FULMEN_INLINE static void in_parts(const QueryTile& tile, int64_t query, Span listed,
-                                     Matrix<Word> keys, int32_t place_bits, Body body) {
+                                     Matrix<RowWord> keys, int32_t place_bits, Body body) {
     for (int64_t first = listed.begin; first < listed.end; first += 2 * kKeys) {
       body(query, listed.overlap({first, first + 2 * kKeys}),
-           NumberedRows<Word>{keys, tile.chosen[query].keys + first, place_bits});
+           NumberedRows<RowWord>{keys, tile.chosen[query].keys + first, place_bits});
     }
   }
 

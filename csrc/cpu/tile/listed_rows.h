@@ -111,9 +111,9 @@ FULMEN_INLINE void dot_tile(int64_t words, Matrix<Word> left, Right right, int64
 // behind. So a run of tiles, for at most so many rows of `right`, leaves that part to its end.
 constexpr int64_t kLongRun = 128;
 
-template <int Rows>
-FULMEN_INLINE void dot_run(int64_t count, int64_t words, Matrix<float> left,
-                           NumberedRows<float> right, Matrix<float> out) {
+template <int Rows, class Word>
+FULMEN_INLINE void dot_run(int64_t count, int64_t words, Matrix<Word> left,
+                           NumberedRows<Word> right, Matrix<float> out) {
   Vec<float> parts[Rows][kLongRun / kListedColumns];
   for (int64_t i = 0; i < count; i += kListedColumns) {
     dot_tile<Rows, kListedColumns>(words, left, right, i, false,
@@ -142,10 +142,12 @@ void dot_rows(int64_t rows, int64_t count, int64_t words, Matrix<Word> left, Rig
   for (int64_t begin = 0; begin < count && words > 0; begin += step) {
     for_each_row_tile(rows, [&](int64_t first, auto height) __attribute__((always_inline)) {
       const Matrix<Word> own = left.at(first, 0);
-      if constexpr (std::is_same_v<Right, NumberedRows<float>>) {
+      if constexpr (std::is_same_v<Right, NumberedRows<Word>> && sizeof(Word) == 4) {
+        constexpr int64_t kUsual = words_for<Word>(64);
         if (step >= kLongRun / 2 && step <= kLongRun) {  // the usual width gains as a constant
-          return words == 64 ? dot_run<height.value>(count, 64, own, right, out.at(first, 0))
-                             : dot_run<height.value>(count, words, own, right, out.at(first, 0));
+          return words == kUsual
+                     ? dot_run<height.value>(count, kUsual, own, right, out.at(first, 0))
+                     : dot_run<height.value>(count, words, own, right, out.at(first, 0));
         }
       }
       for (int64_t i = begin; i < begin + step; i += kListedColumns) {
