@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import html
 import importlib.metadata
+import random
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -26,6 +27,7 @@ from torch import Tensor
 WIKIPEDIA = "enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2"
 TUNED_ON = 2  # so many of its first articles served to choose the recipe
 PROMPT_ROUNDS = 3
+PASSAGES = 16  # that are repeated after one prompt
 # Rows that neither the report nor the choice of the recipe has seen.
 ROW_FORMS = (
     ("user {} has the token ", "\n"),
@@ -64,30 +66,34 @@ def opened(folder: str, tokens: int, kind: str = "sparse") -> Any:
     return model
 
 
-def losses(folder: str, kind: str, tokens: int, prompts: int) -> tuple[dict[str, float], Tensor]:
+def long_articles(tokenizer: Any, tokens: int, numbers: range) -> dict[int, list[int]]:
+    texts = [ids[:tokens] for ids in tokenizer(articles())["input_ids"] if len(ids) >= tokens]
+    if len(texts) < numbers.stop:
+        raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
+    return {number: texts[number] for number in numbers}
+
+
+def losses(folder: str, kind: str, tokens: int, numbers: range) -> tuple[dict[str, float], Tensor]:
     """The report's, with a prompt for each article; and the logits of their prose."""
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
-    texts = [ids[:tokens] for ids in tokenizer(articles())["input_ids"] if len(ids) >= tokens]
-    if len(texts) < prompts:
-        raise SystemExit(f"only {len(texts)} articles have {tokens} tokens")
-    topk = default_topk(tokens)
-    made = (lengths.make_prompt(texts[i], tokenizer, topk, i) for i in range(prompts))
+    texts, topk = long_articles(tokenizer, tokens, numbers), default_topk(tokens)
+    made = (lengths.make_prompt(text, tokenizer, topk, i) for i, text in texts.items())
     with kinds.attention(model, kind):
         each = [lengths.run_prompt(model, prompt, model.device) for prompt in made]
     means = {task: fmean(found[task] for found, _ in each) for task in lengths.TASKS}
     return means, torch.cat([logits for _, logits in each])
 
 
-def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> None:
-    dense, original = losses(folders[0], "dense", tokens, prompts)
-    window, _ = losses(folders[0], "window", tokens, prompts)
+def quality(report: Report, folders: list[str], tokens: int, numbers: range) -> None:
+    dense, original = losses(folders[0], "dense", tokens, numbers)
+    window, _ = losses(folders[0], "window", tokens, numbers)
     for folder in folders:
-        sparse, logits = losses(folder, "sparse", tokens, prompts)
+        sparse, logits = losses(folder, "sparse", tokens, numbers)
         report.begin(f"{folder}: the next token of the prose")
         report.add("KL from dense", kinds.divergence(original, logits).item())
         for task in lengths.TASKS:
             report.begin(
-                f"{folder}, {task}: top-{default_topk(tokens)} of {tokens}, {prompts} prompts"
+                f"{folder}, {task}: top-{default_topk(tokens)} of {tokens}, {len(numbers)} prompts"
             )
             found = {"dense": dense[task], "window": window[task], "sparse": sparse[task]}
             for kind, loss in found.items():
@@ -100,22 +106,43 @@ def quality(report: Report, folders: list[str], tokens: int, prompts: int) -> No
                 report.add("gap closed", closed or 0, at_least=0.9)
 
 
-def lookups_in_tables(model: Any, tokenizer: Any, tokens: int, seeds: range) -> list[list[float]]:
-    """Each lookup's loss, and whether it was right. Half of the prompts have keys and values of hex
-    digits, and half have made-up words. The tables are the same at every top-k."""
-    with mock.patch.object(lookups, "ROW_FORMS", ROW_FORMS):
-        quizzes = [lookups.make_quiz("tables", tokenizer, tokens, tokens // 16, n) for n in seeds]
-    return [list(x) for quiz in quizzes for x in lengths.run_quiz(model, quiz, model.device)]
+def repeat_losses(model: Any, text: list[int], seed: int) -> list[float]:
+    """The report's repeat, for many passages. Each follows the same prompt, from its cache."""
+    size, draw = lengths.PASSAGE_TOKENS, random.Random(seed)
+    ids, found = torch.tensor([text[:-size]]), []
+    cache = transformers.DynamicCache(config=model.config)
+    model(ids, cache=cache, logits_to_keep=1)
+    for _ in range(PASSAGES):
+        passage = ids[:, draw.randint(1, ids.shape[1] - default_topk(len(text)) - size) :][:, :size]
+        logits = model(passage, cache=cache).logits[0, :-1]
+        found.append(torch.nn.functional.cross_entropy(logits, passage[0, 1:]).item())
+        cache.crop(-size)
+    return found
 
 
-def tables(report: Report, folder: str, tokens: int, prompts: int, curve: bool) -> None:
+def repeats(report: Report, folder: str, tokens: int, numbers: range) -> None:
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
-    indexers, seeds = fulmen.hf.indexers_of(model), range(100, 100 + prompts)
+    texts, found = long_articles(tokenizer, tokens, numbers), {}
+    report.begin(f"{PASSAGES * len(texts)} passages in {len(texts)} prompts of {tokens} tokens")
+    for kind in kinds.KINDS:
+        with kinds.attention(model, kind):
+            found[kind] = fmean(x for i, ids in texts.items() for x in repeat_losses(model, ids, i))
+        report.add(kind, found[kind])
+    report.add("gap closed", kinds.gap_closed(found) or 0, at_least=0.9)
+
+
+def tables(report: Report, folder: str, tokens: int, numbers: range, curve: bool) -> None:
+    """Half of them have keys and values of hex digits, and half have made-up words. They are the
+    same at every top-k."""
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), opened(folder, tokens)
+    indexers, window = fulmen.hf.indexers_of(model), tokens // 16
+    with mock.patch.object(lookups, "ROW_FORMS", ROW_FORMS):
+        quizzes = [lookups.make_quiz("tables", tokenizer, tokens, window, 100 + n) for n in numbers]
 
     def measure(name: str) -> tuple[float, float]:
-        answers = lookups_in_tables(model, tokenizer, tokens, seeds)
+        answers = [x for quiz in quizzes for x in lengths.run_quiz(model, quiz, model.device)]
         loss, right = (fmean(column) for column in zip(*answers, strict=True))
-        report.begin(f"{name}: {len(answers)} lookups in {prompts} tables of {tokens} tokens")
+        report.begin(f"{name}: {len(answers)} lookups in {len(quizzes)} tables of {tokens} tokens")
         report.add("loss", loss)
         report.add("right answers", right)
         return loss, right
@@ -167,18 +194,23 @@ def main() -> None:
     )
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first prompt")
+    parser.add_argument("--repeats", action="store_true", help="many repeats, instead of prose")
     parser.add_argument("--speed", action="store_true", help="instead of the quality")
     parser.add_argument("--tables", action="store_true", help="lookups, instead of prose")
     parser.add_argument("--curve", action="store_true", help="with --tables: other numbers of keys")
     options = parser.parse_args()
     Path("out").mkdir(exist_ok=True)
     report = Report(Path("out/converted.json"), {"threads": torch.get_num_threads()})
+    numbers = range(options.first, options.first + options.prompts)
     if options.speed:
         speed(report, options.folders[0], options.tokens)
     elif options.tables:
-        tables(report, options.folders[0], options.tokens, options.prompts, options.curve)
+        tables(report, options.folders[0], options.tokens, numbers, options.curve)
+    elif options.repeats:
+        repeats(report, options.folders[0], options.tokens, numbers)
     else:
-        quality(report, options.folders, options.tokens, options.prompts)
+        quality(report, options.folders, options.tokens, numbers)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from .sharded import ShardedTrainer, merged, reshard
 Log = list[dict[str, float]]
 RANDOM_RATE = re.compile(r"drop|jitter")  # in the name of a module's or a config's number
 SET_BY_TRAINER = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+TUNING_LR = 1e-5  # the most that the indexers take in the tuning
 LEAST_CHANGE = 1e-6  # of a weight, on average, in a warm-up that did anything
 
 
@@ -126,7 +127,10 @@ def tune(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
             )
         else:
             model.requires_grad_()
-        trainer = _trainer(plan, model, arguments, plan.tuning, plan.indexer_lr / 10)
+        # At a higher rate, the loss over a short sequence's few keys undoes some of the warm-up.
+        trainer = _trainer(
+            plan, model, arguments, plan.tuning, min(plan.indexer_lr / 10, TUNING_LR)
+        )
         original = plan.open_original().requires_grad_(False).eval()
         if not is_sharded(original):
             original.to(arguments.device)
