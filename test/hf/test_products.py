@@ -85,11 +85,14 @@ def test_a_copy_uses_its_own_weights(clone):
     assert layer(x).any() and not copied(x).any()
 
 
-def test_lora_trains_on_top_of_them():
-    model = peft.get_peft_model(
-        sparse(), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
-    )
-    assert left_to_torch(model) == 2 * 4  # the adapters' own, in fp32
+@pytest.mark.parametrize("is_attached_first", [True, False])
+def test_lora_trains_on_top_of_them(is_attached_first, monkeypatch):
+    monkeypatch.setattr(_products, "SLOW_DTYPES", (torch.bfloat16, torch.float32))
+    model = sparse() if is_attached_first else tiny("qwen2").bfloat16()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+    if not is_attached_first:
+        hf.attach(model, topk=5, stage="sparse")
+    assert left_to_torch(model) == 2 * 4  # the adapters' own
     hf.indexers_of(model).track_loss, ids = False, random_tokens(1, 9)
     model(ids, labels=ids).loss.backward()
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)

@@ -24,9 +24,11 @@ if SLOW_DTYPES and not ops._uses_blas(torch.float32):
 
 def plain_linears(model: nn.Module) -> Iterator[nn.Linear]:
     """Quantised layers have types of their own, and a device_map replaces `forward`. A model's own
-    indexers run as shallow copies, whose forward must not lead back to the original."""
+    indexers run as shallow copies, whose forward must not lead back to the original. LoRA's
+    layers may come before or after attach(), and must give the same bits either way."""
     for name, module in model.named_modules():
-        if type(module) is nn.Linear and "forward" not in vars(module) and ".indexer." not in name:
+        is_added = ".indexer." in name or ".lora_" in name
+        if type(module) is nn.Linear and "forward" not in vars(module) and not is_added:
             yield module
 
 
