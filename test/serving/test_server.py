@@ -88,7 +88,8 @@ def test_a_converted_model_answers_from_far_back():
     model = hf.from_pretrained(folder, dtype="float32")
     tokenizer, indexers = transformers.AutoTokenizer.from_pretrained(folder), hf.indexers_of(model)
     days = [
-        f"On day {n} the crew mended nets, and the wind stayed in the west." for n in range(120)
+        f"On day {n} the crew mended nets, and the wind stayed in the west."
+        for n in range(16 + indexers.topk // 4)
     ]
     days.insert(15, "The code of the harbour safe is 582941.")
     question = " ".join(days) + " The code of the harbour safe is"
