@@ -14,8 +14,12 @@ SHAPES = {"Qwen3-0.6B's shape": 8, "the same with four heads for each key head":
 
 
 def remove_attention(model: Any) -> None:
+    """Its linear layers run as a sparse model's do."""
     import transformers  # the other benchmarks run without it
+    from fulmen.hf._products import LinearForward, plain_linears
 
+    for layer in plain_linears(model):
+        vars(layer)["forward"] = LinearForward(layer)
     transformers.AttentionInterface.register(
         "none", lambda _, q, *__, **___: (q.transpose(1, 2), None)
     )
