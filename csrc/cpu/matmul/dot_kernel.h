@@ -93,7 +93,7 @@ class DotKernel {
   static void add_dots(Matrix<T> a, SpacedRows<E> b, int64_t m, int64_t n, int64_t depth,
                        Sums<T> c) {
     const auto add_columns = [&](Span columns, auto width) __attribute__((always_inline)) {
-      // A short tile takes no longer than choosing one, so few rows choose once.
+      // As in dot_rows, few rows choose their tile once.
       const int64_t step = m <= kListedRows ? columns.size() : width.value;
       for (int64_t begin = columns.begin; begin < columns.end; begin += step) {
         for_each_row_tile(m, [&](int64_t first, auto height) __attribute__((always_inline)) {

@@ -105,6 +105,19 @@ def test_the_tuning_shows_both_models_the_same_long_distances(command, monkeypat
     assert len(seen["tuned"]) == 4 and any(jumps) == is_on
 
 
+@pytest.mark.parametrize(("given", "tuning"), [(4e-3, 1e-5), (5e-5, 5e-6)])
+def test_the_indexers_rate_in_the_tuning(command, monkeypatch, given, tuning):
+    rates, prepare = [], stages.prepare
+
+    def noted(trainer, indexer_lr):
+        rates.append(indexer_lr)
+        return prepare(trainer, indexer_lr=indexer_lr)
+
+    monkeypatch.setattr(stages, "prepare", noted)
+    _cli.main(command(f"--indexer-lr={given}"))
+    assert rates[-2:] == pytest.approx([given, tuning])
+
+
 def test_by_default_the_model_stays_frozen(command, tmp_path):
     arguments = [each for each in command() if "tune-steps" not in each]
     _cli.main(arguments)
