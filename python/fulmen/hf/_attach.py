@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._format import files
 from .._format.config import IndexerConfig
 from ..nn._config import check_stage
+from . import _compat
 from ._families import Family, family_of
 from ._hooks import Hooks
 from ._indexers import ATTRIBUTE, Indexers, attached_to, indexers_of, inner_model
@@ -17,6 +18,7 @@ from ._inputs.masks import padding_mask_for_generate
 from ._model_config import SparseConfig
 from ._parallel import agree_on, is_sharded
 from ._peft import is_peft_model
+from ._prefill import ChunkedPrefill
 from ._products import LinearForward, plain_linears
 from ._saving.adapters import fingerprint
 from ._saving.methods import Methods, extend_peft_model
@@ -92,6 +94,8 @@ def _install(outer: nn.Module, indexers: Indexers) -> None:
     for part in dict.fromkeys([model, model.base_model]):  # PEFT may wrap either
         family.replace(part, "modules", Methods(part).modules)
     family.replace(model, "create_masks_for_generate", padding_mask_for_generate)
+    if family.makes_indexers:
+        family.replace(model, _compat.PREFILL, ChunkedPrefill(model))
     for layer in plain_linears(model):
         family.replace(layer, "forward", LinearForward(layer))
     indexers.hooks = [*Hooks(indexers).register(), *StateDictHooks(indexers).register()]

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import CompileConfig, modeling_utils
 
 CLIP_GRADIENTS = "_clip_grad_norm"  # Trainer's method
+PREFILL = "_prefill"  # the model's method with which `generate` reads the prompt
 ADAPTER_PATH = "_adapter_model_path"  # in the adapter_kwargs that an Auto class passes on
 FROM_AUTO = "_from_auto"  # an option that an Auto class adds
 FROM_CONFIG = "_from_config"  # what an Auto class calls on a model's class

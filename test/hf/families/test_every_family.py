@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -68,12 +69,14 @@ def check(model):
     mask[1, : LENGTH - SHORTER] = 0
     padded = torch.stack([ids[0], ids[1].roll(LENGTH - SHORTER)]) * mask
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    rollout = model.generate(
-        padded, attention_mask=mask, do_sample=False, eos_token_id=None, **options
-    )
-    alone = model(rollout.sequences[1:, LENGTH - SHORTER : -1], use_cache=False).logits[0, -2:]
-    assert_close(rollout.logits[0][0], whole[0, -1], "beside padding")
-    assert_close(torch.stack(rollout.logits)[:, 1], alone, "padded")
+    for chunk in (LENGTH, 7):  # the first chunk of 7 has only padding in one row
+        with mock.patch.multiple(hf._prefill, CHUNK_TOKENS=0, SHORTEST_CHUNK=chunk):
+            rollout = model.generate(
+                padded, attention_mask=mask, do_sample=False, eos_token_id=None, **options
+            )
+        alone = model(rollout.sequences[1:, LENGTH - SHORTER : -1], use_cache=False).logits[0, -2:]
+        assert_close(rollout.logits[0][0], whole[0, -1], f"beside padding, by {chunk}")
+        assert_close(torch.stack(rollout.logits)[:, 1], alone, f"padded, by {chunk}")
 
     packed = torch.cat([ids[1, :SHORTER], ids[0]])[None]
     positions = torch.cat([torch.arange(SHORTER), torch.arange(LENGTH)])[None]

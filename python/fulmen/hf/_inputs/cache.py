@@ -21,13 +21,15 @@ from .._errors import refusal
 # Among a layer's **kwargs. MLA's key is its latent beside its rotated part, which the model stores
 # as key and value. A layer that says so gets the two joined, with no value.
 IS_LATENT = "fulmen_is_latent"
+RESERVED = "fulmen_reserved"  # a cache's attribute: how many tokens are known to come
 SPARE_SHARE, LEAST_SPARE = 8, 16  # a buffer has room for an eighth more tokens, and at least 16
 
 
 class Buffers:
     """Memory with room after the last token. Callers hold views of it, tokens on dimension -2."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: int) -> None:
+        self.reserved = reserved
         self.parts: list[Tensor] = []
         self.held: Tensor | None = None  # the caller's view of the first part
 
@@ -35,7 +37,8 @@ class Buffers:
         """Views of `held` followed by `new`, or with `join` one of them side by side."""
         old = held[0].shape[-2] if held[0].dim() > 1 else 0
         count, start, fits = old + new[0].shape[-2], 0, False
-        room = count + max(count // SPARE_SHARE, LEAST_SPARE)
+        expected = max(count, self.reserved)
+        room = expected + max(expected // SPARE_SHARE, LEAST_SPARE)
         new = [torch.cat(new, -1)] if join else new
         if held[0] is self.held and len(self.parts) == len(new):
             first = self.parts[0]
@@ -59,6 +62,7 @@ class SparseLayer:
     rounding: tuple[str | None, bool] = (None, False)  # of those keys
     is_packed: Tensor | None = None
     buffers: dict[str, Buffers] | None = None
+    reserved = 0  # tokens, for a layer without a window
     joined: Tensor | None = None
     compressed_states: dict[str, Tensor]  # of a model's own indexer
     max_cache_len: int
@@ -74,6 +78,7 @@ class SparseLayer:
         """Stores the indexer's new keys [B,S,D], and returns one for each key of the layer."""
         if self.index_keys is None:
             self.index_keys = self._empty_twin()
+            self.index_keys.reserved = self.reserved
         twin, new = self.index_keys, k.detach().unsqueeze(1)
         # On a GPU, a look at a static cache's length would wait for the device.
         if not isinstance(self, StaticLayer) or (
@@ -227,7 +232,7 @@ class Growing(SparseLayer):
         if self.buffers is None:
             self.buffers = {}
         if name not in self.buffers:
-            self.buffers[name] = Buffers()
+            self.buffers[name] = Buffers(self.reserved)
         return self.buffers[name]
 
 
@@ -277,6 +282,7 @@ def sparse_layer(cache: Any, number: int, is_packed: Tensor | None) -> SparseLay
         stock, layer = layer, object.__new__(KINDS[type(layer)])
         for name in list(vars(stock)):
             setattr(layer, name, getattr(stock, name))
+        layer.reserved = 0 if layer.is_sliding else getattr(cache, RESERVED, 0)
         cache.layers[number] = layer
     if is_packed is not None:
         layer.is_packed = is_packed
