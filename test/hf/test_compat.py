@@ -48,6 +48,7 @@ def test_files(tmp_path):
 def test_methods_and_sharding():
     """test_sharded_models.py runs those for sharded models."""
     assert callable(getattr(transformers.Trainer, _compat.CLIP_GRADIENTS))
+    assert callable(getattr(transformers.GenerationMixin, _compat.PREFILL))
     assert callable(transformers.Trainer._mixed_mesh_grad_norm)
     assert callable(getattr(transformers.PreTrainedModel, _compat.FROM_CONFIG))
     assert tiny("llama")._tp_size is None and _compat.tensor_parallel_size(tiny("llama")) == 1

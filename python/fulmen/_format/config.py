@@ -17,9 +17,8 @@ LONGEST_CONTEXT = 32768  # that the recommended settings aim at
 
 
 def topk_for(context: int) -> int:
-    """With a tail, the last query of 8192 tokens attends to just under a sixth of its keys.
-    With an eighth it misreads about a quarter of the lookups that dense attention gets right."""
-    return min(max(3 * context // 32, 128), 2048)
+    """With a tail, the last query of a long context attends to an eighth of its keys."""
+    return min(max(context // 16, 128), 2048)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +145,7 @@ class IndexerConfig(SelectionConfig):
     )
     repeats: int = setting(
         int,
-        4,
+        8,
         (0, 16),
         v1=0,
         help="In those stages, so many short passages in each 512 tokens appear twice, which"
@@ -179,7 +178,7 @@ class IndexerConfig(SelectionConfig):
 
         Args:
             model_config: The model's transformers config.
-            topk: The default is 3/32 of the context, from 128 to 2048.
+            topk: The default is a sixteenth of the context, from 128 to 2048.
             context: The length that you will use the model at. Giving it says that the warm-up will
                 be `prepare`'s on a frozen model, whose jumps show every distance. The indexers then
                 get a tail as large as the top-k. Half of their channels also rotate, over the

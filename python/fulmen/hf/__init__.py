@@ -10,12 +10,14 @@ from ._forward.selections import Selections
 from ._indexers import Indexers, indexers_of
 from ._opening.auto import remote_code
 from ._opening.pretrained import from_pretrained
+from ._trainers.muon import Muon
 from ._trainers.trainer import prepare
 
 __all__ = [
     "IndexerConfig",
     "Indexers",
     "LayerInputs",
+    "Muon",
     "Selections",
     "attach",
     "convert",

@@ -15,10 +15,10 @@ from ._families import Family, family_of
 from ._hooks import Hooks
 from ._indexers import ATTRIBUTE, Indexers, attached_to, indexers_of, inner_model
 from ._inputs.masks import padding_mask_for_generate
+from ._long_prompts import ChunkedPrefill
 from ._model_config import SparseConfig
 from ._parallel import agree_on, is_sharded
 from ._peft import is_peft_model
-from ._prefill import ChunkedPrefill
 from ._products import LinearForward, plain_linears
 from ._saving.adapters import fingerprint
 from ._saving.methods import Methods, extend_peft_model

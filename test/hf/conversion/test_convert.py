@@ -105,7 +105,7 @@ def test_the_tuning_shows_both_models_the_same_long_distances(command, monkeypat
     assert len(seen["tuned"]) == 4 and any(jumps) == is_on
 
 
-@pytest.mark.parametrize(("given", "tuning"), [(4e-3, 1e-5), (5e-5, 5e-6)])
+@pytest.mark.parametrize(("given", "tuning"), [(4e-3, 2e-4), (5e-5, 5e-5)])
 def test_the_indexers_rate_in_the_tuning(command, monkeypatch, given, tuning):
     rates, prepare = [], stages.prepare
 
@@ -116,6 +116,49 @@ def test_the_indexers_rate_in_the_tuning(command, monkeypatch, given, tuning):
     monkeypatch.setattr(stages, "prepare", noted)
     _cli.main(command(f"--indexer-lr={given}"))
     assert rates[-2:] == pytest.approx([given, tuning])
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "warm_up"),
+    [
+        ("llama", [], "Muon"),
+        ("llama", ["--optim=sgd", "--indexer-lr=0.5"], "SGD"),
+        ("llama", ["--adam_beta1=0.8"], "AdamW"),
+        ("deepseek_v32", [], "AdamW"),
+    ],
+)
+def test_only_new_indexers_warm_up_with_muon(command, monkeypatch, family, flags, warm_up):
+    used, train = [], stages._train
+
+    def noted(trainer, callbacks):
+        log = train(trainer, callbacks)
+        used.append(type(trainer.optimizer.optimizer).__name__)
+        return log
+
+    monkeypatch.setattr(stages, "_train", noted)
+    _cli.main(command("--eval-sequences=1", *flags, model=family))
+    assert used == [warm_up, warm_up.replace("Muon", "AdamW")]
+
+
+def test_in_the_tuning_the_indexers_learn_from_every_key(command, monkeypatch):
+    masks, indexer_loss, tune = [], layer_losses.indexer_loss, stages.tune
+
+    def noted(index, teacher, candidates, mask, *args, **options):
+        dense = fulmen.attention(teacher.q, teacher.k, teacher.k, scale=teacher.scale)[1]
+        torch.testing.assert_close(teacher.lse, dense)
+        masks.append(mask)
+        return indexer_loss(index, teacher, candidates, mask, *args, **options)
+
+    def watched(plan, arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(layer_losses, "indexer_loss", noted)
+            log = tune(plan, arguments)
+        assert not plan.indexers.thread.has_dense_loss
+        return log
+
+    monkeypatch.setattr(stages, "tune", watched)
+    _cli.main(command(*QUICK, "--tune-steps=2"))
+    assert len(masks) == 4 and all(mask.indices is None for mask in masks)
 
 
 def test_by_default_the_model_stays_frozen(command, tmp_path):
@@ -165,7 +208,7 @@ def test_a_long_context_from_python(command, tmp_path, capsys, monkeypatch):
 
 def test_the_default_top_k_suits_the_context():
     contexts = [64, 1024, 4096, 8192, 32768, 131072]
-    assert [default_topk(n) for n in contexts] == [8, 128, 384, 768, 2048, 2048]
+    assert [default_topk(n) for n in contexts] == [8, 128, 256, 512, 2048, 2048]
 
 
 def test_every_setting_has_a_flag():

@@ -114,7 +114,7 @@ def test_a_change_that_a_finished_stage_depends_on_is_named(command, tmp_path, s
     (tmp_path / "other.txt").write_text("".join(TEXTS))
     for flag, message in [
         ("--topk=9", "--topk was 8, and is now 9"),
-        ("--no-repeats", "--repeats was 4, and is now 0"),
+        ("--no-repeats", "--repeats was 8, and is now 0"),
         ("--seed=1", "--seed was None, and is now 1"),
         (f"--data={tmp_path}/other.txt", "the data has changed"),
     ]:

@@ -192,8 +192,9 @@ def test_llava_gets_indexers_in_its_language_model_alone(tmp_path):
     indexers.stage = "sparse"
     model.train()(**inputs, labels=ids).loss.backward()
     assert all(p.grad.any() for p in indexers.parameters())
-    cached = model.eval().generate(**inputs, max_new_tokens=4)
-    assert torch.equal(cached, model.generate(**inputs, max_new_tokens=4, use_cache=False))
+    text_only = {"max_new_tokens": 4, "suppress_tokens": [255]}  # LLaVA refuses a new image token
+    cached = model.eval().generate(**inputs, **text_only)
+    assert torch.equal(cached, model.generate(**inputs, **text_only, use_cache=False))
     model.save_pretrained(tmp_path)
     assert_same_bits(hf.from_pretrained(tmp_path)(**inputs).logits, model(**inputs).logits)
     hf.detach(model)

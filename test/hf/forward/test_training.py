@@ -141,7 +141,7 @@ def test_trainer_with_accumulation_and_checkpointing(tmp_path, family, stage):
             activation_checkpointing=batch == 1,
             max_steps=1,
             optim="sgd",
-            learning_rate=1,
+            learning_rate=100,  # new indexers have small gradients
             max_grad_norm=0,
             use_cpu=True,
             disable_tqdm=True,

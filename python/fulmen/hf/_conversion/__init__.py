@@ -58,7 +58,7 @@ def convert(
         tune_steps: The steps of self-distillation. The default is 0, or 200 with `lora`.
         lora: Tunes with LoRA of this rank, and merges it at the end.
         indexer_lr: The warm-up's peak rate. The default is 4e-3, or 1e-4 for trained indexers. The
-            tuning takes a tenth of it, and at most 1e-5.
+            tuning takes the same, but at most 2e-4.
         eval_sequences: The most sequences to measure on, at each length.
         dtype: The model's, as in transformers' `from_pretrained`.
         revision: The same.

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,20 @@ class StageTrainer(transformers.Trainer):
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
         # On plain, short text the model would drift in what it does far away.
-        settings = indexers_of(model).settings
-        seed = self.args.seed, self.state.global_step
-        inputs = LongRange(self.original.config, self.processing_class).applied(
-            inputs, settings, seed
-        )
+        indexers, seed = indexers_of(model), (self.args.seed, self.state.global_step)
+        inputs = self.long_range.applied(inputs, indexers.settings, seed)
         with torch.no_grad(), self.accelerator.autocast():
             wanted = self.original(**inputs, use_cache=False).logits
-        return divergence(wanted, model(**inputs, use_cache=False).logits)
+        # A loss over a short sequence's few selected keys would undo some of the warm-up.
+        indexers.thread.has_dense_loss = True
+        try:
+            return divergence(wanted, model(**inputs, use_cache=False).logits)
+        finally:
+            indexers.thread.has_dense_loss = False
+
+    @cached_property
+    def long_range(self) -> LongRange:
+        return LongRange(self.original.config, self.processing_class)
 
     def trained(self) -> dict[str, Any]:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}

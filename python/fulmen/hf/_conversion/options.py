@@ -90,7 +90,7 @@ class Options(SharedOptions):
         has_gpu = torch.cuda.is_available() and not given.get("use_cpu")
         return {
             "per_device_train_batch_size": 1,
-            "learning_rate": 2e-4 if self.lora else 2e-5,
+            "learning_rate": 5e-5 if self.lora else 5e-6,
             "warmup_steps": 0.1,
             "adam_beta2": 0.95,
             "bf16": has_gpu and not given.get("fp16"),
@@ -110,6 +110,9 @@ class Options(SharedOptions):
         }
         chosen: Any = self.defaults() | self.training_arguments | fixed | changes
         return transformers.TrainingArguments(str(folder), **chosen)
+
+    def names_optimizer(self) -> bool:
+        return any(name.startswith(("optim", "adam_")) for name in self.training_arguments)
 
     def decisive_arguments(self) -> dict[str, Any]:
         """Those of the user's that change the weights."""

@@ -75,6 +75,7 @@ class Plan:
         if indexers.topk_tokens >= self.context:
             size = indexers.topk_tokens
             raise ValueError(f"the top-k, {size} tokens, should be below --context, {self.context}")
+        self.uses_muon = is_new and not options.names_optimizer()
         self.indexer_lr = options.indexer_lr or (NEW_LR if is_new else TRAINED_LR)
         self.config, self.short_config = indexers.config, for_short_sequences(indexers, self.tokens)
         self.indexers, indexers.config = indexers, self.short_config

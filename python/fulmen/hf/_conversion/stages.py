@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from .._indexers import indexers_of
 from .._parallel import is_sharded
+from .._trainers.muon import Muon
 from .._trainers.trainer import prepare
 from .checkpoints import NoteSizes, StageTrainer, last_checkpoint
 from .errors import one_line
@@ -25,7 +26,7 @@ from .sharded import ShardedTrainer, merged, reshard
 Log = list[dict[str, float]]
 RANDOM_RATE = re.compile(r"drop|jitter")  # in the name of a module's or a config's number
 SET_BY_TRAINER = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
-TUNING_LR = 1e-5  # the most that the indexers take in the tuning
+TUNING_LR = 2e-4  # the most that the indexers take in the tuning
 LEAST_CHANGE = 1e-6  # of a weight, on average, in a warm-up that did anything
 
 
@@ -60,6 +61,7 @@ def _for_training(model: Any) -> Iterator[None]:
 
 def _trainer(plan: Plan, model: Any, arguments: Any, data: Any, indexer_lr: float) -> Any:
     reshard(model)
+    uses_muon = plan.uses_muon and data is plan.warm_up
     trainer = (ShardedTrainer if is_sharded(model) else StageTrainer)(
         model,
         arguments,
@@ -67,6 +69,7 @@ def _trainer(plan: Plan, model: Any, arguments: Any, data: Any, indexer_lr: floa
         data_collator=transformers.default_data_collator,
         processing_class=plan.tokenizer,
         callbacks=[NoteSizes()],
+        optimizer_cls_and_kwargs=(Muon, {"lr": indexer_lr}) if uses_muon else None,
     )
     return prepare(trainer, indexer_lr=indexer_lr)
 
@@ -127,10 +130,7 @@ def tune(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
             )
         else:
             model.requires_grad_()
-        # At a higher rate, the loss over a short sequence's few keys undoes some of the warm-up.
-        trainer = _trainer(
-            plan, model, arguments, plan.tuning, min(plan.indexer_lr / 10, TUNING_LR)
-        )
+        trainer = _trainer(plan, model, arguments, plan.tuning, min(plan.indexer_lr, TUNING_LR))
         original = plan.open_original().requires_grad_(False).eval()
         if not is_sharded(original):
             original.to(arguments.device)

@@ -26,6 +26,8 @@ from .._peft import in_effect
 from .base import Family, LayerPlan
 from .recurrent import ByDocument, recurrent_layers
 
+START_SCALE = 0.1  # of new matrices, since a short warm-up never unlearns their noise
+
 
 class IndexKeys(NamedTuple):
     """The indexer's part of the layer's cache."""
@@ -102,6 +104,8 @@ class Retrofit(Family):
         self, config: IndexerConfig, device: str, dtype: torch.dtype | None = None
     ) -> nn.Module:
         indexer = new_indexer(config, self.description["hidden_size"], device, dtype)
+        for matrix in (p for p in indexer.parameters() if p.dim() == 2):
+            matrix.detach().mul_(START_SCALE)
         stated = list(struct.pack("<2d", config.rope_dim, config.rope_base))
         rotation = torch.tensor(stated, dtype=torch.uint8, device=device)
         indexer.register_buffer(ROTATION, rotation if states_rotation(config) else None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._groups import Group
-from ...nn._step import Index, Step, mask_of
+from ...nn._step import Index, Step, attend, mask_of
 from ...nn._training import Teacher, far_keys, indexer_loss
 from .._families import LayerPlan
 from .._inputs.call import ModelCall
@@ -18,8 +18,9 @@ from .._inputs.call import ModelCall
 class LayerLosses:
     """Its tables go by the number of the layer that has the indexer."""
 
-    def __init__(self, call: ModelCall, shared_owners: set[int]) -> None:
+    def __init__(self, call: ModelCall, shared_owners: set[int], is_dense: bool) -> None:
         self.config, self.batch, self.shared_owners = call.config, call.batch, shared_owners
+        self.is_dense = is_dense
         real = call.padding.real
         self.tokens = call.batch * call.length if real is None else real.sum().clamp_min(1)
         # Reentrant checkpointing turns gradients off inside a layer, so this is noted outside.
@@ -42,6 +43,9 @@ class LayerLosses:
         index = self.shared[owner] if step.projection is None else step.projection
         if owner in self.shared_owners:
             self.shared[owner] = index
+        if self.is_dense and step.selection is not None:
+            with torch.no_grad():
+                step = Step(*attend(operands, mask_of(operands, plan.candidates, None)))
         teacher = Teacher(operands.q, operands.k, operands.scale, step.lse, head_group)
         mask, weight = mask_of(operands, plan.candidates, step.selection, scored=True), None
         if config.loss_skips_last:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from fulmen import hf
-from fulmen.hf import _prefill
+from fulmen.hf import _long_prompts
 from support import assert_close
 from tiny_models import random_tokens, tiny
 
@@ -33,8 +33,8 @@ def generated(model, ids, **options):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(_prefill, "CHUNK_TOKENS", 16)
-    monkeypatch.setattr(_prefill, "SHORTEST_CHUNK", 1)
+    monkeypatch.setattr(_long_prompts, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(_long_prompts, "SHORTEST_CHUNK", 1)
 
 
 @pytest.mark.parametrize(
