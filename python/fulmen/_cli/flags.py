@@ -49,7 +49,7 @@ def make_parser() -> Parser:
     add("--warmup-steps", type=int, help="on the frozen model (default: 400)")
     add("--tune-steps", type=int, help="of self-distillation (default: 0; 200 with --lora)")
     add("--lora", type=int, metavar="RANK", help="tune with LoRA, and merge it at the end")
-    add("--indexer-lr", type=float, help="the warm-up's peak rate; the tuning takes at most 2e-4")
+    add("--indexer-lr", type=float, help="the warm-up's peak rate; the tuning may take less")
     add("--fsdp", action="store_true", help="under torchrun, shard the model with FSDP2")
     add("--dry-run", action="store_true", help="time a few steps, and write nothing")
 

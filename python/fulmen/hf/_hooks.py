@@ -79,7 +79,7 @@ class Hooks:
         if self._wants_loss(forward):
             if not torch.compiler.is_compiling():
                 indexers.training_check.check(is_final=False)
-            forward.losses = LayerLosses(forward, family.shared_owners, thread.has_dense_loss)
+            forward.losses = LayerLosses(forward, family.shared_owners, thread.dense_loss)
         return args, options | {CALL: forward}
 
     def _check(self, tokens: Tensor) -> None:

@@ -34,7 +34,7 @@ class ThreadState:
     automatic_loss: Tensor | None = None  # the same, for the model's output
     collected: list[Tensor] | None = None  # takes those instead, while a trainer adds them itself
     is_evaluation = False  # that trainer's
-    has_dense_loss = False  # the loss covers every visible key, in the sparse stage too
+    dense_loss: IndexerConfig | None = None  # in any stage, the loss of a warm-up for that config
 
 
 class PerThread:

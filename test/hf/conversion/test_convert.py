@@ -21,6 +21,7 @@ from fulmen.hf._conversion.picture import draw
 from fulmen.hf._forward import layer_losses
 from support import assert_same_bits
 from tiny_models import random_tokens, save_with_tokenizer, tiny
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 # ruff: noqa: F811
 
@@ -105,7 +106,7 @@ def test_the_tuning_shows_both_models_the_same_long_distances(command, monkeypat
     assert len(seen["tuned"]) == 4 and any(jumps) == is_on
 
 
-@pytest.mark.parametrize(("given", "tuning"), [(4e-3, 2e-4), (5e-5, 5e-5)])
+@pytest.mark.parametrize(("given", "tuning"), [(4e-3, 1e-3), (5e-5, 5e-5)])
 def test_the_indexers_rate_in_the_tuning(command, monkeypatch, given, tuning):
     rates, prepare = [], stages.prepare
 
@@ -140,6 +141,20 @@ def test_only_new_indexers_warm_up_with_muon(command, monkeypatch, family, flags
     assert used == [warm_up, warm_up.replace("Muon", "AdamW")]
 
 
+@pytest.mark.parametrize(("flags", "is_orthogonal"), [([], True), (["--adam_beta1=0.8"], False)])
+def test_the_indexers_gradients_in_the_tuning(command, flags, is_orthogonal):
+    largest = []
+
+    def note(optimizer, *_):
+        if any("indexers" not in group for group in optimizer.param_groups):
+            own = [p for g in optimizer.param_groups if "indexers" in g for p in g["params"]]
+            largest.extend(torch.linalg.matrix_norm(p.grad, 2) for p in own if p.dim() == 2)
+
+    with register_optimizer_step_pre_hook(note):
+        _cli.main(command(*QUICK, "--tune-steps=2", *flags))
+    assert largest and all(0.6 < value < 1.3 for value in largest) == is_orthogonal
+
+
 def test_in_the_tuning_the_indexers_learn_from_every_key(command, monkeypatch):
     masks, indexer_loss, tune = [], layer_losses.indexer_loss, stages.tune
 
@@ -153,7 +168,7 @@ def test_in_the_tuning_the_indexers_learn_from_every_key(command, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(layer_losses, "indexer_loss", noted)
             log = tune(plan, arguments)
-        assert not plan.indexers.thread.has_dense_loss
+        assert plan.indexers.thread.dense_loss is None
         return log
 
     monkeypatch.setattr(stages, "tune", watched)

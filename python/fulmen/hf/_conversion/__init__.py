@@ -57,8 +57,8 @@ def convert(
         warmup_steps: The steps on the frozen model. A step is one sequence on each device.
         tune_steps: The steps of self-distillation. The default is 0, or 200 with `lora`.
         lora: Tunes with LoRA of this rank, and merges it at the end.
-        indexer_lr: The warm-up's peak rate. The default is 4e-3, or 1e-4 for trained indexers. The
-            tuning takes the same, but at most 2e-4.
+        indexer_lr: The warm-up's peak rate. The default is 4e-3. Trained indexers take 1e-3
+            under Muon and otherwise 1e-4, which is also the most that they take in the tuning.
         eval_sequences: The most sequences to measure on, at each length.
         dtype: The model's, as in transformers' `from_pretrained`.
         revision: The same.

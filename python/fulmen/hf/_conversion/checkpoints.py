@@ -37,19 +37,20 @@ class StageTrainer(transformers.Trainer):
 
     model: Any
     original: Any = None  # in the tuning, the frozen model whose predictions are learnt
+    saved_config: Any = None  # and the indexers' settings at the full context
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Any:
         # On plain, short text the model would drift in what it does far away.
-        indexers, seed = indexers_of(model), (self.args.seed, self.state.global_step)
+        indexers, seed = indexers_of(model), ("tuning", self.args.seed, self.state.global_step)
         inputs = self.long_range.applied(inputs, indexers.settings, seed)
         with torch.no_grad(), self.accelerator.autocast():
             wanted = self.original(**inputs, use_cache=False).logits
         # A loss over a short sequence's few selected keys would undo some of the warm-up.
-        indexers.thread.has_dense_loss = True
+        indexers.thread.dense_loss = self.saved_config
         try:
             return divergence(wanted, model(**inputs, use_cache=False).logits)
         finally:
-            indexers.thread.has_dense_loss = False
+            indexers.thread.dense_loss = None
 
     @cached_property
     def long_range(self) -> LongRange:

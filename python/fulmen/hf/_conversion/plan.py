@@ -23,8 +23,8 @@ from .errors import one_line
 from .loading import default_topk, for_short_sequences, hub_options, lengths_for, open_tokenizer
 from .options import Options, flag
 
-# For new indexers, and for those that have been trained before.
-NEW_LR, TRAINED_LR = 4e-3, 1e-4
+# For new indexers, and for those that have been trained before, under Muon or otherwise.
+NEW_LR, TRAINED_MUON_LR, TRAINED_LR = 4e-3, 1e-3, 1e-4
 
 
 class Plan:
@@ -75,8 +75,9 @@ class Plan:
         if indexers.topk_tokens >= self.context:
             size = indexers.topk_tokens
             raise ValueError(f"the top-k, {size} tokens, should be below --context, {self.context}")
-        self.uses_muon = is_new and not options.names_optimizer()
-        self.indexer_lr = options.indexer_lr or (NEW_LR if is_new else TRAINED_LR)
+        self.uses_muon = indexers.family.makes_indexers and not options.names_optimizer()
+        self.trained_lr = TRAINED_MUON_LR if self.uses_muon else TRAINED_LR
+        self.indexer_lr = options.indexer_lr or (NEW_LR if is_new else self.trained_lr)
         self.config, self.short_config = indexers.config, for_short_sequences(indexers, self.tokens)
         self.indexers, indexers.config = indexers, self.short_config
         (model if options.fsdp else model.to(engine.device)).requires_grad_(False)

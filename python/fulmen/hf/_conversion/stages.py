@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from .._indexers import indexers_of
 from .._parallel import is_sharded
-from .._trainers.muon import Muon
+from .._trainers.muon import Muon, orthogonalized
 from .._trainers.trainer import prepare
 from .checkpoints import NoteSizes, StageTrainer, last_checkpoint
 from .errors import one_line
@@ -26,12 +26,20 @@ from .sharded import ShardedTrainer, merged, reshard
 Log = list[dict[str, float]]
 RANDOM_RATE = re.compile(r"drop|jitter")  # in the name of a module's or a config's number
 SET_BY_TRAINER = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
-TUNING_LR = 2e-4  # the most that the indexers take in the tuning
 LEAST_CHANGE = 1e-6  # of a weight, on average, in a warm-up that did anything
 
 
 class TrainingFailed(ValueError):
     """The stage's result is of no use, so other settings may take its place."""
+
+
+class OrthogonalGradients(transformers.TrainerCallback):
+    """Gives the indexers most of Muon's gain in the tuning, where the optimizer is the model's."""
+
+    def on_pre_optimizer_step(self, *_: Any, **parts: Any) -> None:
+        for p in indexers_of(parts["model"]).parameters():
+            if p.grad is not None and p.dim() == 2:
+                p.grad.copy_(orthogonalized(p.grad))
 
 
 @contextmanager
@@ -130,12 +138,16 @@ def tune(plan: Plan, arguments: Any, *callbacks: Any) -> Log:
             )
         else:
             model.requires_grad_()
-        trainer = _trainer(plan, model, arguments, plan.tuning, min(plan.indexer_lr, TUNING_LR))
+        trainer = _trainer(
+            plan, model, arguments, plan.tuning, min(plan.indexer_lr, plan.trained_lr)
+        )
         original = plan.open_original().requires_grad_(False).eval()
         if not is_sharded(original):
             original.to(arguments.device)
         trainer.original = original.float() if arguments.device.type == "cpu" else original
-        log = _train(trainer, [*callbacks])
+        trainer.saved_config = plan.config.resolved()
+        steering = [OrthogonalGradients()] if plan.uses_muon else []
+        log = _train(trainer, [*callbacks, *steering])
         if rank:
             merged(model) if is_sharded(model) else model.merge_and_unload()
     return log

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._format.config import IndexerConfig
 from ..._groups import Group
 from ...nn._step import Index, Step, attend, mask_of
 from ...nn._training import Teacher, far_keys, indexer_loss
@@ -18,9 +19,11 @@ from .._inputs.call import ModelCall
 class LayerLosses:
     """Its tables go by the number of the layer that has the indexer."""
 
-    def __init__(self, call: ModelCall, shared_owners: set[int], is_dense: bool) -> None:
-        self.config, self.batch, self.shared_owners = call.config, call.batch, shared_owners
-        self.is_dense = is_dense
+    def __init__(
+        self, call: ModelCall, shared_owners: set[int], dense: IndexerConfig | None
+    ) -> None:
+        self.batch, self.shared_owners = call.batch, shared_owners
+        self.config, self.is_dense = dense or call.config, dense is not None
         real = call.padding.real
         self.tokens = call.batch * call.length if real is None else real.sum().clamp_min(1)
         # Reentrant checkpointing turns gradients off inside a layer, so this is noted outside.
