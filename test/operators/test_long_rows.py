@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import assert_as_accurate, assert_close, assert_same_bits, seeds, teacher_inputs
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("poisoned_memory")]
-QUERIES, KEYS = 200, 3000
+QUERIES, KEYS = 200, 5000  # enough to screen a top-40
 
 
 def check_against_few_queries(q, k, w, topk, ranges=None, **options):

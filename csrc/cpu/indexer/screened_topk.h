@@ -61,7 +61,9 @@ class ScreenedTopk {
  private:
   static constexpr int64_t kTile = RoughKeys::kTile, kMostQueries = 32;
   static constexpr int64_t kSamples = 16, kUsesOfAKey = 100, kFewestKeys = 2048;
-  static constexpr int64_t kKeysForEachChosen = 16, kKeysForEachRescored = 4;
+  // Where the two ways took equally long. With far fewer keys, screening is twice as slow.
+  static constexpr int64_t kKeysForEachChosen = FULMEN_VECTOR_BYTES == 64 ? 96 : 48;
+  static constexpr int64_t kKeysForEachRescored = 4;
 
   static int64_t sample(const Mask& p, int64_t i) {
     return p.queries * (2 * i + 1) / (2 * kSamples);
