@@ -14,7 +14,7 @@ SHAPES = {"Qwen3-0.6B's shape": 8, "the same with four heads for each key head":
 
 
 def remove_attention(model: Any) -> None:
-    """Its linear layers run as a sparse model's do."""
+    """Its linear layers run as a sparse model's do, but it reads a prompt whole."""
     import transformers  # the other benchmarks run without it
     from fulmen.hf._products import LinearForward, plain_linears
 

@@ -15,7 +15,9 @@ from ._indexers import indexers_of
 from ._inputs.cache import RESERVED
 from ._parallel import is_sharded
 
-CHUNK_TOKENS, SHORTEST_CHUNK = 2048, 256  # of all rows together, and of each
+# Of a chunk's hidden states. An MLP's tensors then stay under the 32 MiB that glibc will reuse.
+CHUNK_VALUES = 2304 * 1024
+CHUNK_TOKENS, SHORTEST_CHUNK = 2048, 256  # at least so many in all rows together, and in each
 # Any other argument may be about the whole prompt, as images and output_hidden_states are.
 PLAIN_ARGUMENTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 
@@ -27,7 +29,8 @@ class ChunkedPrefill:
         self.model = model
 
     def __call__(self, ids: Tensor, config: Any, given: dict[str, Any], **options: Any) -> Any:
-        size = max(CHUNK_TOKENS // len(ids), SHORTEST_CHUNK)
+        width = indexers_of(self.model).family.description["hidden_size"]
+        size = max(max(CHUNK_VALUES // width, CHUNK_TOKENS) // len(ids), SHORTEST_CHUNK)
         is_long = ids.is_cpu and ids.shape[1] > size and config.prefill_chunk_size is None
         if is_long and self._has_same_result(given):
             config = copy.copy(config)

@@ -70,7 +70,9 @@ def check(model):
     padded = torch.stack([ids[0], ids[1].roll(LENGTH - SHORTER)]) * mask
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     for chunk in (LENGTH, 7):  # the first chunk of 7 has only padding in one row
-        with mock.patch.multiple(hf._long_prompts, CHUNK_TOKENS=0, SHORTEST_CHUNK=chunk):
+        with mock.patch.multiple(
+            hf._long_prompts, CHUNK_VALUES=0, CHUNK_TOKENS=0, SHORTEST_CHUNK=chunk
+        ):
             rollout = model.generate(
                 padded, attention_mask=mask, do_sample=False, eos_token_id=None, **options
             )

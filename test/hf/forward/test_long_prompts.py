@@ -33,16 +33,23 @@ def generated(model, ids, **options):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
+    monkeypatch.setattr(_long_prompts, "CHUNK_VALUES", 0)
     monkeypatch.setattr(_long_prompts, "CHUNK_TOKENS", 16)
     monkeypatch.setattr(_long_prompts, "SHORTEST_CHUNK", 1)
 
 
 @pytest.mark.parametrize(
-    ("rows", "tokens", "calls"),
-    [(1, 2048, [2048]), (1, 2050, [2048, 2]), (2, 1030, [1024, 6]), (16, 260, [256, 4])],
+    ("width", "rows", "tokens", "calls"),
+    [
+        (576, 1, 4096, [4096]),
+        (576, 1, 4098, [4096, 2]),
+        (2048, 2, 1030, [1024, 6]),
+        (2048, 16, 260, [256, 4]),
+    ],
 )
-def test_the_size_of_a_chunk(rows, tokens, calls):
-    model, ids = sparse(max_position_embeddings=4096), random_tokens(rows, tokens)
+def test_the_size_of_a_chunk(width, rows, tokens, calls):
+    sizes = {"hidden_size": width, "max_position_embeddings": 8192, "num_hidden_layers": 1}
+    model, ids = sparse(**sizes), random_tokens(rows, tokens)
     output, lengths = generated(model, ids)
     assert lengths == [*calls, 1]
     assert_close(output.logits[0], model(ids).logits[:, -1].detach(), rtol=2e-4, atol=2e-4)
