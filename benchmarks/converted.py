@@ -20,7 +20,7 @@ import torch
 import transformers
 from fulmen.hf._conversion.loading import default_topk
 from fulmen.hf._evaluation import kinds, lengths, lookups
-from generate import ROUNDS, STEPS, Decoding, compare, remove_attention
+from generate import ROUNDS, STEPS, Decoding, compare, prompt_cache, remove_attention
 from measure import Report, now
 from torch import Tensor
 
@@ -34,7 +34,7 @@ ROW_FORMS = (
     ("<tr><td>{}</td><td>", "</td></tr>\n"),
     ("| {} | ", " |\n"),
 )
-CURVE = ((512, 0), (256, 256), (512, 512), (256, 1024), (512, 1024))  # of top-k and tail
+CURVE = ((512, 0), (256, 256), (768, 768))  # of top-k and tail
 
 
 @functools.cache
@@ -170,7 +170,7 @@ def speed(report: Report, folder: str, tokens: int) -> None:
     models = {x: opened(folder, tokens, x) for x in ("stock", "dense stage", "sparse", "floor")}
     seconds, runs = defaultdict(list), {}
     for kind, model in [*models.items()] * PROMPT_ROUNDS:
-        cache, start = transformers.DynamicCache(config=model.config), now()
+        cache, start = prompt_cache(model, kind), now()
         ids = model.generate(text, cache=cache, max_new_tokens=1, do_sample=False)
         seconds[kind].append(now() - start)
         if kind == "floor":  # which has no keys to copy either

@@ -14,8 +14,9 @@ SHAPES = {"Qwen3-0.6B's shape": 8, "the same with four heads for each key head":
 
 
 def remove_attention(model: Any) -> None:
-    """Its linear layers run as a sparse model's do, but it reads a prompt whole."""
+    """Its linear layers run as a sparse model's do, and its prompt goes in the same chunks."""
     import transformers  # the other benchmarks run without it
+    from fulmen.hf._long_prompts import CHUNK_VALUES
     from fulmen.hf._products import LinearForward, plain_linears
 
     for layer in plain_linears(model):
@@ -24,6 +25,17 @@ def remove_attention(model: Any) -> None:
         "none", lambda _, q, *__, **___: (q.transpose(1, 2), None)
     )
     model.set_attn_implementation("none")
+    model.generation_config.prefill_chunk_size = CHUNK_VALUES // model.config.hidden_size
+
+
+def prompt_cache(model: Any, kind: str) -> Any:
+    """The floor's keeps nothing, or each chunk would copy the keys before it."""
+    import transformers
+
+    cache: Any = transformers.DynamicCache(config=model.config)
+    if kind == "floor":
+        cache.update = lambda keys, values, *_, **__: (keys, values)
+    return cache
 
 
 def two_layers(key_heads: int, kind: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -99,8 +111,8 @@ def steps(report: Report) -> None:
 
 
 def prompt_job(key_heads: int, kind: str, tokens: int) -> Job:
-    ids = torch.randint(256, (1, tokens))
-    return partial(two_layers(key_heads, kind).generate, ids, max_new_tokens=1)
+    ids, model = torch.randint(256, (1, tokens)), two_layers(key_heads, kind)
+    return lambda: model.generate(ids, cache=prompt_cache(model, kind), max_new_tokens=1)
 
 
 def prompt(report: Report) -> None:
