@@ -52,7 +52,9 @@ class Muon(torch.optim.Optimizer):
         loss = None if closure is None else torch.enable_grad()(closure)()
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
-                mean = self.state[p].setdefault("exp_avg", torch.zeros_like(p))
+                if not self.state[p]:
+                    self.state[p]["exp_avg"] = torch.zeros_like(p)
+                mean = self.state[p]["exp_avg"]
                 ahead = p.grad.lerp(mean.lerp_(p.grad, 1 - MOMENTUM), MOMENTUM)
                 direction = orthogonalized(torch.atleast_2d(ahead)).reshape(p.shape)
                 p.mul_(1 - group["lr"] * group["weight_decay"])
